@@ -1,0 +1,1 @@
+//! A drop-in `UdpSocket` that runs on AF_XDP.

@@ -1,0 +1,1 @@
+//! Support code shared by the examples, benchmarks and end-to-end tests.
