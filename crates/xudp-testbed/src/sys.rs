@@ -1,0 +1,45 @@
+//! The two things that have no safe wrapper.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns};
+
+/// Makes the child enter `namespace` before it executes, and fail to start if it cannot.
+pub(crate) fn start_in(command: &mut Command, namespace: Arc<OwnedFd>) {
+    // SAFETY: between fork and exec the closure makes one system call. It neither allocates nor
+    // locks, and it owns a share of the descriptor, which is therefore open.
+    unsafe {
+        command.pre_exec(move || Ok(setns(&*namespace, CloneFlags::CLONE_NEWNET)?));
+    }
+}
+
+/// Opens a packet socket that sees every frame of one interface.
+pub(crate) fn packet_socket(index: u32) -> io::Result<OwnedFd> {
+    // Protocol 0 receives nothing, so no other interface's frame slips in before the bind.
+    // SAFETY: the call takes no pointers.
+    let fd = Errno::result(unsafe {
+        libc::socket(libc::AF_PACKET, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0)
+    })?;
+    // SAFETY: the descriptor was just opened and has no other owner.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: index as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let length = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the pointer and length describe `address`, which the kernel only reads.
+    Errno::result(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    Ok(socket)
+}
