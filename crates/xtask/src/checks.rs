@@ -1,0 +1,85 @@
+//! `cargo xtask test` and `cargo xtask setup`
+
+use std::env;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::cargo::{self, EVERYTHING};
+use crate::packages;
+use crate::privileges::Privileges;
+use crate::process::{Checked, announce, describe};
+
+const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+
+/// Installs the system packages and toolchain components that [`run`] needs.
+pub fn set_up() -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED, packages::TEST])?;
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if !cargo::command(&[subcommand, "--version"])
+            .output()?
+            .status
+            .success()
+        {
+            announce(format!(
+                "adding the missing toolchain component {component}"
+            ));
+            let added = Command::new("rustup")
+                .args(["component", "add", component])
+                .run();
+            added.with_context(|| {
+                format!("install {component} in the way that you installed Rust")
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs every check and test that needs no lab, the quickest first.
+pub fn run() -> Result<()> {
+    set_up()?;
+    step(&mut cargo::command(&["fmt", "--all", "--check"]))?;
+    step(
+        cargo::strict(&["clippy", "--all-targets"])
+            .args(EVERYTHING)
+            .args(DENY_WARNINGS),
+    )?;
+    step(
+        cargo::strict(&["clippy", "--package", "xudp", "--no-default-features"])
+            .args(DENY_WARNINGS),
+    )?;
+    // Libraries only: the `xudp` command's page would overwrite the `xudp` crate's.
+    step(
+        cargo::strict(&["doc", "--no-deps", "--lib"])
+            .args(EVERYTHING)
+            .env("RUSTDOCFLAGS", "-D warnings"),
+    )?;
+    // Build first, so that sudo's memory of the password does not run out meanwhile.
+    step(cargo::strict(&["test", "--no-run"]).args(EVERYTHING))?;
+
+    let privileges = Privileges::obtain();
+    let may_skip = privileges == Privileges::Unavailable
+        && env::var_os("CI").is_none_or(|value| value != "true");
+    let mut tests = cargo::strict(&["test", "--no-fail-fast"]);
+    privileges.lend_to(tests.args(EVERYTHING))?;
+    if !may_skip {
+        tests.env("XUDP_REQUIRE_PRIVILEGES", "1");
+    }
+    step(&mut tests)?;
+
+    announce(if may_skip {
+        "passed, but every test that needs root was SKIPPED: run this where you have root or sudo"
+    } else {
+        "all checks and tests passed"
+    });
+    Ok(())
+}
+
+fn step(command: &mut Command) -> Result<()> {
+    announce(describe(command));
+    let start = Instant::now();
+    command.run()?;
+    announce(format!("took {} s", start.elapsed().as_secs()));
+    Ok(())
+}

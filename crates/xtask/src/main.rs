@@ -1,0 +1,47 @@
+//! The project's chores, from a machine that has only Rust: `cargo xtask help`.
+
+mod cargo;
+mod checks;
+mod demo;
+mod packages;
+mod privileges;
+mod process;
+
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  demo [ARGS...]   Build and run the UDP_RR echo example between two throwaway namespaces
+  test             Run rustfmt, clippy, rustdoc and all tests, as CI does
+  setup            Only install what building and testing need
+
+Each installs missing Debian or Ubuntu packages, and says so first. Builds run as you; sudo is
+used for apt and for the programs that make namespaces.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    run(&arguments).unwrap_or_else(|error| {
+        eprintln!("xtask: error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(arguments: &[OsString]) -> Result<ExitCode> {
+    let Some((command, rest)) = arguments.split_first() else {
+        bail!("no command was given\n\n{USAGE}");
+    };
+    match (command.to_str(), rest) {
+        (Some("demo"), _) => demo::run(rest)?,
+        (Some("test"), []) => checks::run()?,
+        (Some("setup"), []) => checks::set_up()?,
+        (Some(privileges::RUNNER_COMMAND), [_, ..]) => return privileges::run_as_root(rest),
+        (Some("help" | "--help" | "-h"), _) => println!("{USAGE}"),
+        _ => bail!("{arguments:?} is not a command\n\n{USAGE}"),
+    }
+    Ok(ExitCode::SUCCESS)
+}
