@@ -1,1 +1,88 @@
-//! A drop-in `UdpSocket` that runs on AF_XDP.
+//! A drop-in [`UdpSocket`] that runs on AF_XDP.
+//!
+//! ```no_run
+//! use xudp::UdpSocket; // instead of std::net::UdpSocket
+//!
+//! let socket = UdpSocket::bind("192.0.2.1:9000")?;
+//! println!("{}", socket.path());
+//! let mut buf = [0; 1500];
+//! let (len, peer) = socket.recv_from(&mut buf)?;
+//! socket.send_to(&buf[..len], peer)?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! Ordinary datagrams travel through AF_XDP rings: the *fast path*. Behind every socket stands a
+//! kernel socket with the same address, its *twin*, which carries whatever the fast path declines:
+//! fragments, local traffic, unresolved neighbours. Where AF_XDP cannot be had, the twin carries
+//! everything. [`UdpSocket::path`] says which is the case and why, and [`UdpSocket::stats`] counts
+//! each datagram under one reason.
+//!
+//! # From simple to fastest
+//!
+//! 1. The methods of [`std::net::UdpSocket`], on [`UdpSocket`].
+//! 2. The system calls' shape: [`sendto`] and [`recvfrom`], with [`Flags`].
+//! 3. Batches with metadata: [`UdpSocket::recv_batch`] and [`UdpSocket::send_batch`].
+//! 4. No copy at all: [`Datagram`].
+//! 5. A thread per core: [`UdpSocket::split`] and [`QueueHandle`].
+//!
+//! # Settings
+//!
+//! | [`Builder`] | Environment | Values |
+//! |---|---|---|
+//! | [`mode`](Builder::mode) | `XUDP_MODE` | `auto` (default), `required`, `zero-copy`, `kernel` |
+//! | [`interface`](Builder::interface) | `XUDP_INTERFACE` | names, comma-separated; default: the one that has the bound address |
+//! | [`queues`](Builder::queues) | `XUDP_QUEUES` | such as `0` or `0-3,6`; default: all |
+//! | [`wait`](Builder::wait) | `XUDP_WAIT` | `adaptive` (default), `spin`, `sleep` |
+//! | [`firewall`](Builder::firewall) | `XUDP_FIREWALL` | `respect` (default), `bypass` |
+//!
+//! The builder wins over the environment.
+
+// Without AF_XDP, the parts of the shared types that only the fast path uses lie idle.
+#![cfg_attr(not(xdp), allow(dead_code))]
+
+mod batch;
+mod builder;
+mod datagram;
+mod engine;
+mod envelope;
+#[cfg(xdp)]
+mod fast;
+mod handle;
+mod interface;
+#[cfg(all(xdp, feature = "unstable-internals"))]
+#[doc(hidden)]
+pub mod internals;
+mod multicast;
+mod options;
+mod path;
+#[cfg(target_os = "linux")]
+mod readiness;
+mod reason;
+mod settings;
+mod sink;
+mod socket;
+mod stats;
+mod syscalls;
+mod twin;
+
+pub use batch::{BatchError, Message};
+pub use builder::Builder;
+pub use datagram::{Datagram, SendError};
+pub use envelope::{Ecn, RecvMeta, Timestamp, TimestampSource};
+pub use handle::QueueHandle;
+pub use interface::{FrameCounts, Interface, InterfaceBuilder};
+pub use path::{InterfacePath, Path, Transport};
+pub use reason::{Reason, ReasonKind};
+pub use settings::{Firewall, Mode, Queues, Wait};
+pub use socket::UdpSocket;
+pub use stats::{Counter, Stats};
+pub use syscalls::{Flags, recvfrom, sendto};
+
+/// Locks past poisoning: no lock of ours is held while the user's code runs, so a poisoned one
+/// only means that its thread was already unwinding.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,192 @@
+//! An interface that is open for the fast path.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+
+#[cfg(xdp)]
+use crate::fast::Device;
+use crate::settings::or_env;
+use crate::{InterfacePath, Queues, Reason};
+
+/// What opening an interface is asked for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DeviceRequest {
+    pub name: String,
+    pub queues: Option<Queues>,
+    pub zero_copy: bool,
+    pub memory_limit: Option<usize>,
+}
+
+/// The XDP program, rings and frames of one network interface, which all its sockets share.
+///
+/// The first bind on an interface opens it. Open it yourself to choose its memory, or to do so
+/// before dropping privileges: opening needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`, and
+/// nothing after that needs any.
+///
+/// It stays open without sockets and without this value, until it is [released](Self::release),
+/// the device is removed or the process ends. That is because attaching and detaching each drop the
+/// link of many NICs for seconds.
+#[derive(Clone)]
+pub struct Interface(pub(crate) Arc<Device>);
+
+/// Settings for an [`Interface`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct InterfaceBuilder(DeviceRequest);
+
+/// Where an interface's frames are. The four places add up to the [`total`](Self::total).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FrameCounts {
+    pub(crate) total: usize,
+    pub(crate) free: usize,
+    pub(crate) lent: usize,
+    pub(crate) unread: usize,
+    pub(crate) held: usize,
+}
+
+impl FrameCounts {
+    /// All frames, of 4096 bytes each. Interfaces that share their memory count it together.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// Frames that are ready for use.
+    pub fn free(&self) -> usize {
+        self.free
+    }
+
+    /// Frames that the kernel has, to receive into or to send.
+    pub fn lent(&self) -> usize {
+        self.lent
+    }
+
+    /// Frames with datagrams that were sorted to their sockets and wait there.
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// Frames that the application holds, as [`Datagram`](crate::Datagram)s.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+}
+
+impl Interface {
+    /// Opens the interface of that name in the calling thread's network namespace, or returns it if
+    /// it is open.
+    pub fn open(name: &str) -> io::Result<Interface> {
+        Self::builder(name).open()
+    }
+
+    /// Chooses settings before opening.
+    pub fn builder(name: &str) -> InterfaceBuilder {
+        InterfaceBuilder(DeviceRequest {
+            name: name.to_owned(),
+            ..DeviceRequest::default()
+        })
+    }
+
+    /// The kernel's index of the interface.
+    pub fn index(&self) -> u32 {
+        self.0.index()
+    }
+
+    /// How datagrams cross it, for sockets that nothing else holds back.
+    pub fn path(&self) -> InterfacePath {
+        self.0.path()
+    }
+
+    /// Counts its frames. The count is exact while no other thread drops a datagram.
+    pub fn frames(&self) -> FrameCounts {
+        self.0.frames()
+    }
+
+    /// Lets it close, as soon as its last socket and the last clone of this value are dropped.
+    pub fn release(self) {
+        self.0.release();
+    }
+}
+
+impl fmt::Debug for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Interface({})", self.path())
+    }
+}
+
+impl InterfaceBuilder {
+    /// Sets the receive queues to take. The default is `XUDP_QUEUES`, or else all.
+    pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
+        self.0.queues = Some(queues.into_iter().collect());
+        self
+    }
+
+    /// Fails unless the driver does zero-copy.
+    pub fn require_zero_copy(mut self, required: bool) -> Self {
+        self.0.zero_copy = required;
+        self
+    }
+
+    /// Sets the bytes for frames, which the queues share evenly: from 512 KiB to 256 MiB each.
+    ///
+    /// The default is 12 MiB a queue, within 224 MiB in all and, without `CAP_IPC_LOCK`, within
+    /// half the limit on locked memory.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.0.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Opens the interface, or returns it if it is open with these settings.
+    pub fn open(self) -> io::Result<Interface> {
+        let [interface] = Self::open_all([self])?;
+        Ok(interface)
+    }
+
+    /// Opens two interfaces on common memory, so that a [`Datagram`](crate::Datagram) received on
+    /// one leaves by the other without a copy.
+    ///
+    /// Neither may be open yet. They need equally many queues, which are paired in order, and the
+    /// frames lie on the first one's NUMA node.
+    pub fn open_sharing_memory(
+        self,
+        other: InterfaceBuilder,
+    ) -> io::Result<(Interface, Interface)> {
+        Ok(Self::open_all([self, other])?.into())
+    }
+
+    fn open_all<const N: usize>(builders: [Self; N]) -> io::Result<[Interface; N]> {
+        let mut requests = builders.map(|builder| builder.0);
+        for request in &mut requests {
+            request.queues = or_env(request.queues.take(), "XUDP_QUEUES")?;
+        }
+        let devices: Result<[Arc<Device>; N], Reason> = Device::open_and_keep(&requests);
+        Ok(devices?.map(Interface))
+    }
+}
+
+/// Without AF_XDP no interface can be open.
+#[cfg(not(xdp))]
+pub(crate) enum Device {}
+
+#[cfg(not(xdp))]
+impl Device {
+    fn open_and_keep<const N: usize>(_: &[DeviceRequest; N]) -> Result<[Arc<Self>; N], Reason> {
+        Err(Reason::not_built())
+    }
+
+    fn index(&self) -> u32 {
+        match *self {}
+    }
+
+    fn path(&self) -> InterfacePath {
+        match *self {}
+    }
+
+    fn frames(&self) -> FrameCounts {
+        match *self {}
+    }
+
+    fn release(&self) {
+        match *self {}
+    }
+}

@@ -1,0 +1,1 @@
+//! Switches for the project's own tests and benchmarks.

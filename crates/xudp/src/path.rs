@@ -1,0 +1,165 @@
+//! Which way a socket's datagrams travel.
+
+use std::fmt;
+
+use crate::{Queues, Reason};
+
+/// How datagrams cross one interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// AF_XDP, with the NIC reading and writing our memory. The kernel confirmed it.
+    ZeroCopy,
+    /// AF_XDP from the driver's XDP hook, with the kernel copying each frame.
+    Copy,
+    /// AF_XDP from the generic XDP hook, for drivers without one, with the kernel copying.
+    Generic,
+    /// The kernel's UDP.
+    Kernel,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ZeroCopy => "AF_XDP zero-copy, native",
+            Self::Copy => "AF_XDP copy, native",
+            Self::Generic => "AF_XDP copy, generic",
+            Self::Kernel => "kernel",
+        })
+    }
+}
+
+/// One interface's part of a [`Path`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InterfacePath {
+    pub(crate) name: String,
+    pub(crate) transport: Transport,
+    pub(crate) queues: Queues,
+    pub(crate) numa_node: Option<u32>,
+    pub(crate) huge_pages: bool,
+    pub(crate) notes: Vec<String>,
+    pub(crate) reason: Option<Reason>,
+}
+
+impl InterfacePath {
+    pub(crate) fn kernel(name: &str, reason: Reason) -> Self {
+        Self {
+            name: name.to_owned(),
+            transport: Transport::Kernel,
+            queues: Queues::default(),
+            numa_node: None,
+            huge_pages: false,
+            notes: Vec::new(),
+            reason: Some(reason),
+        }
+    }
+
+    /// The interface's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How datagrams cross it now.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The receive queues on the fast path. Datagrams on other queues take the kernel.
+    pub fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    /// The NUMA node that the frames lie on, as the kernel reports it.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.numa_node
+    }
+
+    /// Whether the frames lie in reserved huge pages.
+    pub fn huge_pages(&self) -> bool {
+        self.huge_pages
+    }
+
+    /// What was wanted and refused without stopping the fast path, such as a NUMA placement.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Why the transport is [`Transport::Kernel`].
+    pub fn reason(&self) -> Option<&Reason> {
+        self.reason.as_ref()
+    }
+}
+
+impl fmt::Display for InterfacePath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.transport)?;
+        if let Some(reason) = &self.reason {
+            return write!(f, " ({reason})");
+        }
+        let plural = if self.queues.as_slice().len() == 1 {
+            ""
+        } else {
+            "s"
+        };
+        write!(f, ", queue{plural} {}", self.queues)?;
+        if let Some(node) = self.numa_node {
+            write!(f, ", NUMA node {node}")?;
+        }
+        if self.huge_pages {
+            f.write_str(", huge pages")?;
+        }
+        self.notes
+            .iter()
+            .try_for_each(|note| write!(f, " ({note})"))
+    }
+}
+
+/// A snapshot of the way that a socket's datagrams take. It changes with links and firewall rules.
+///
+/// It prints like `eth1: AF_XDP zero-copy, native, queues 0-7, NUMA node 1`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub(crate) interfaces: Vec<InterfacePath>,
+    /// Set when the socket never got as far as an interface.
+    pub(crate) reason: Option<Reason>,
+}
+
+impl Path {
+    pub(crate) fn kernel(reason: Reason) -> Self {
+        Self {
+            interfaces: Vec::new(),
+            reason: Some(reason),
+        }
+    }
+
+    /// Whether AF_XDP is in use on at least one interface.
+    pub fn is_fast(&self) -> bool {
+        self.interfaces
+            .iter()
+            .any(|interface| interface.transport != Transport::Kernel)
+    }
+
+    /// The interfaces that the socket uses AF_XDP on, or tried to.
+    pub fn interfaces(&self) -> &[InterfacePath] {
+        &self.interfaces
+    }
+
+    /// Why the socket, or the first of its interfaces that is, is on the kernel.
+    pub fn reason(&self) -> Option<&Reason> {
+        self.reason
+            .as_ref()
+            .or_else(|| self.interfaces.iter().find_map(InterfacePath::reason))
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(reason) = &self.reason {
+            return write!(f, "kernel ({reason})");
+        }
+        for (position, interface) in self.interfaces.iter().enumerate() {
+            write!(f, "{}{interface}", if position == 0 { "" } else { "; " })?;
+        }
+        Ok(())
+    }
+}

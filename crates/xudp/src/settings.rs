@@ -1,0 +1,262 @@
+//! The settings that the builder and the `XUDP_*` variables share.
+
+use std::fmt;
+use std::io;
+use std::str::FromStr;
+
+/// The highest queue number, plus one.
+pub(crate) const MAX_QUEUES: u32 = 1024;
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// Gives a setting its words, for `FromStr` and `Display`.
+macro_rules! words {
+    ($type:ident, $what:literal, $($word:literal => $variant:ident),+) => {
+        impl FromStr for $type {
+            type Err = io::Error;
+
+            fn from_str(text: &str) -> io::Result<Self> {
+                match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(invalid(format!(
+                        "{text:?} is not a {}; use one of: {}", $what, [$($word),+].join(", ")
+                    ))),
+                }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+    };
+}
+
+/// How much of the fast path a socket insists on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// The best that works. If that is the kernel, one warning is logged.
+    #[default]
+    Auto,
+    /// AF_XDP on every interface of the socket, or an error. Local and fragmented datagrams still
+    /// take the kernel.
+    Required,
+    /// Like `Required`, and the driver must do zero-copy.
+    ZeroCopy,
+    /// The kernel alone.
+    Kernel,
+}
+words!(Mode, "mode", "auto" => Auto, "required" => Required, "zero-copy" => ZeroCopy, "kernel" => Kernel);
+
+impl Mode {
+    pub(crate) fn insists(self) -> bool {
+        matches!(self, Self::Required | Self::ZeroCopy)
+    }
+}
+
+/// How a blocking receive waits on the fast path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Spin briefly, then sleep; stop spinning while it does not pay.
+    #[default]
+    Adaptive,
+    /// Never sleep. This takes a whole core, and signals do not interrupt it.
+    Spin,
+    /// Sleep at once.
+    Sleep,
+}
+words!(Wait, "way to wait", "adaptive" => Adaptive, "spin" => Spin, "sleep" => Sleep);
+
+/// What to do about netfilter rules and IPsec policies, which AF_XDP skips.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Firewall {
+    /// Stay on the kernel while the namespace has any.
+    #[default]
+    Respect,
+    /// Take the fast path regardless: its datagrams are not filtered, translated or encrypted.
+    Bypass,
+}
+words!(Firewall, "firewall policy", "respect" => Respect, "bypass" => Bypass);
+
+/// A set of receive queues, written like `0` or `0-3,6`.
+///
+/// ```
+/// let queues: xudp::Queues = "6,0-3".parse()?;
+/// assert_eq!(queues, [0, 1, 2, 3, 6].into_iter().collect());
+/// assert_eq!(queues.to_string(), "0-3,6");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Queues(Vec<u32>);
+
+impl Queues {
+    /// The queue numbers, in rising order.
+    pub fn as_slice(&self) -> &[u32] {
+        &self.0
+    }
+}
+
+impl FromIterator<u32> for Queues {
+    fn from_iter<I: IntoIterator<Item = u32>>(queues: I) -> Self {
+        // One more than can be valid, so that an endless range ends, and is then refused.
+        let mut queues: Vec<u32> = queues.into_iter().take(MAX_QUEUES as usize + 1).collect();
+        queues.sort_unstable();
+        queues.dedup();
+        Self(queues)
+    }
+}
+
+impl IntoIterator for Queues {
+    type Item = u32;
+    type IntoIter = std::vec::IntoIter<u32>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+impl FromStr for Queues {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        let number = |digits: &str| {
+            digits
+                .trim()
+                .parse::<u32>()
+                .ok()
+                .filter(|&queue| queue < MAX_QUEUES)
+        };
+        let mut queues = std::collections::BTreeSet::new();
+        for part in text.split(',') {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            match (number(first), number(last)) {
+                (Some(first), Some(last)) if first <= last => queues.extend(first..=last),
+                _ => {
+                    return Err(invalid(format!(
+                        "{text:?} is not a list of queues; use numbers below {MAX_QUEUES} and \
+                         rising ranges, such as 0 or 0-3,6"
+                    )));
+                }
+            }
+        }
+        Ok(queues.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Queues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
+            let comma = if position == 0 { "" } else { "," };
+            match run {
+                [first, .., last] => write!(f, "{comma}{first}-{last}")?,
+                _ => write!(f, "{comma}{}", run[0])?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Interface names, comma-separated.
+pub(crate) struct Names(pub Vec<String>);
+
+impl FromStr for Names {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        let names: Vec<String> = text.split(',').map(|name| name.trim().to_owned()).collect();
+        if names.iter().any(String::is_empty) {
+            return Err(invalid(format!(
+                "{text:?} has an empty name; use interface names and commas, such as eth1,eth2"
+            )));
+        }
+        Ok(Self(names))
+    }
+}
+
+/// The builder's value, else the variable's. An empty variable counts as unset.
+pub(crate) fn or_env<T>(chosen: Option<T>, variable: &str) -> io::Result<Option<T>>
+where
+    T: FromStr<Err = io::Error>,
+{
+    if chosen.is_some() {
+        return Ok(chosen);
+    }
+    let value = std::env::var_os(variable).unwrap_or_default();
+    let text = value.to_string_lossy();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    text.parse()
+        .map(Some)
+        .map_err(|error| invalid(format!("{variable}: {error}")))
+}
+
+/// What a socket was asked to be, once the builder and the environment have both spoken.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub mode: Mode,
+    pub interfaces: Vec<String>,
+    pub queues: Option<Queues>,
+    pub wait: Wait,
+    pub firewall: Firewall,
+    pub timestamps: bool,
+    pub exclusive_multicast: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_forgive_case_spaces_and_underscores() {
+        assert_eq!(" Zero_Copy\n".parse::<Mode>().unwrap(), Mode::ZeroCopy);
+        assert_eq!(Mode::ZeroCopy.to_string(), "zero-copy");
+    }
+
+    #[test]
+    fn a_bad_word_lists_the_good_ones() {
+        let error = "fast".parse::<Wait>().unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
+        assert_eq!(
+            error.to_string(),
+            "\"fast\" is not a way to wait; use one of: adaptive, spin, sleep"
+        );
+    }
+
+    #[test]
+    fn queue_lists_are_sorted_and_merged() {
+        let queues: Queues = "6, 2-3,0-2 ,9".parse().unwrap();
+        assert_eq!(queues.as_slice(), [0, 1, 2, 3, 6, 9]);
+        assert_eq!(queues.to_string(), "0-3,6,9");
+    }
+
+    #[test]
+    fn bad_queue_lists_are_refused() {
+        for text in [
+            "",
+            "a",
+            "3-1",
+            "1,,2",
+            "-1",
+            "0-4000000000",
+            "1024",
+            "1-2-3",
+        ] {
+            assert!(text.parse::<Queues>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_endless_range_ends_beyond_the_limit() {
+        assert_eq!(
+            (0..).collect::<Queues>().as_slice().last(),
+            Some(&MAX_QUEUES)
+        );
+    }
+}

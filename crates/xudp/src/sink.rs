@@ -1,0 +1,111 @@
+//! Where received datagrams go: the shapes of the receive calls.
+
+use std::cell::RefCell;
+use std::io::{self, IoSliceMut};
+use std::net::SocketAddr;
+
+use crate::twin::{Arrival, Twin};
+use crate::{Datagram, Flags, RecvMeta};
+
+/// A receive call's destination, as the twin fills it.
+pub(crate) trait Sink {
+    /// Takes at least one datagram from the twin, and shows each to `note`.
+    fn read_twin(
+        &mut self,
+        twin: &Twin,
+        flags: Flags,
+        note: impl FnMut(&Arrival),
+    ) -> io::Result<()>;
+}
+
+/// One datagram, copied.
+pub(crate) struct OneBuffer<'a> {
+    pub buffer: &'a mut [u8],
+    /// The full length, and the sender.
+    pub received: Option<(usize, SocketAddr)>,
+}
+
+impl Sink for OneBuffer<'_> {
+    fn read_twin(
+        &mut self,
+        twin: &Twin,
+        flags: Flags,
+        mut note: impl FnMut(&Arrival),
+    ) -> io::Result<()> {
+        twin.receive(&mut [IoSliceMut::new(self.buffer)], flags, |arrival| {
+            note(arrival);
+            self.received = Some((arrival.meta.full_len, arrival.meta.peer()));
+        })
+    }
+}
+
+/// Several datagrams, copied. The slices are equally long.
+pub(crate) struct ManyBuffers<'a, 'b> {
+    pub buffers: &'a mut [IoSliceMut<'b>],
+    pub meta: &'a mut [RecvMeta],
+    pub filled: usize,
+}
+
+impl Sink for ManyBuffers<'_, '_> {
+    fn read_twin(
+        &mut self,
+        twin: &Twin,
+        flags: Flags,
+        mut note: impl FnMut(&Arrival),
+    ) -> io::Result<()> {
+        twin.receive(&mut self.buffers[self.filled..], flags, |arrival| {
+            note(arrival);
+            self.meta[self.filled] = arrival.meta;
+            self.filled += 1;
+        })
+    }
+}
+
+/// One owned datagram.
+impl Sink for Option<Datagram> {
+    fn read_twin(
+        &mut self,
+        twin: &Twin,
+        flags: Flags,
+        mut note: impl FnMut(&Arrival),
+    ) -> io::Result<()> {
+        const LARGEST: usize = 1 << 16;
+        thread_local!(static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        // Taken out for the call, and made afresh if the thread is ending.
+        let mut scratch = SCRATCH.try_with(RefCell::take).unwrap_or_default();
+        scratch.resize(LARGEST, 0);
+        let mut meta = RecvMeta::default();
+        let outcome = twin.receive(&mut [IoSliceMut::new(&mut scratch)], flags, |arrival| {
+            note(arrival);
+            meta = arrival.meta;
+        });
+        if outcome.is_ok() {
+            *self = Some(Datagram::on_heap(
+                scratch[..meta.len].to_vec(),
+                meta.envelope,
+            ));
+        }
+        let _ = SCRATCH.try_with(|kept| kept.replace(scratch));
+        outcome
+    }
+}
+
+/// Owned datagrams, added to `batch` until it is `end` long.
+pub(crate) struct ManyOwned<'a> {
+    pub batch: &'a mut Vec<Datagram>,
+    pub end: usize,
+}
+
+impl Sink for ManyOwned<'_> {
+    fn read_twin(
+        &mut self,
+        twin: &Twin,
+        flags: Flags,
+        note: impl FnMut(&Arrival),
+    ) -> io::Result<()> {
+        let mut one: Option<Datagram> = None;
+        one.read_twin(twin, flags, note)?;
+        self.batch.extend(one);
+        Ok(())
+    }
+}

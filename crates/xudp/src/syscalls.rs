@@ -1,0 +1,72 @@
+//! The shape of `sendto(2)` and `recvfrom(2)`.
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::{BitOr, BitOrAssign};
+
+use crate::engine::Scope;
+use crate::{Message, UdpSocket};
+
+/// Flags for [`sendto`] and [`recvfrom`]. Combine them with `|`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Flags(u32);
+
+impl Flags {
+    /// No flag.
+    pub const NONE: Self = Self(0);
+    /// Fail with `WouldBlock` rather than wait.
+    #[doc(alias = "MSG_DONTWAIT")]
+    pub const DONTWAIT: Self = Self(1);
+    /// Leave the datagram for the next receive.
+    #[doc(alias = "MSG_PEEK")]
+    pub const PEEK: Self = Self(2);
+    /// Return the datagram's length, even if the buffer is shorter.
+    #[doc(alias = "MSG_TRUNC")]
+    pub const TRUNC: Self = Self(4);
+
+    /// Whether every flag of `other` is set.
+    #[inline]
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Flags {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Flags {
+    #[inline]
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// Receives one datagram, like `recvfrom(2)`.
+#[inline]
+pub fn recvfrom(
+    socket: &UdpSocket,
+    buf: &mut [u8],
+    flags: Flags,
+) -> io::Result<(usize, SocketAddr)> {
+    socket.engine.recv_from(Scope::Socket, buf, flags)
+}
+
+/// Sends one datagram, like `sendto(2)`: to `peer`, or with `None` to the connected peer. As there,
+/// the flags that only concern receiving are ignored.
+#[inline]
+pub fn sendto(
+    socket: &UdpSocket,
+    buf: &[u8],
+    flags: Flags,
+    peer: impl Into<Option<SocketAddr>>,
+) -> io::Result<usize> {
+    let message = Message::new(buf);
+    let message = peer.into().map_or(message, |peer| message.to(peer));
+    socket.engine.send(Scope::Socket, &message, flags)
+}

@@ -1,0 +1,102 @@
+//! The readiness descriptors: an epoll instance over the twin, which the fast path joins.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::twin::Twin;
+
+/// An eventfd: readable from `ring` until `silence`.
+pub(crate) struct Bell(EventFd);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(EventFd::from_flags(
+            EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
+        )?))
+    }
+
+    pub fn ring(&self) {
+        // Only fails when the count is at its maximum, and then it is readable anyway.
+        let _ = self.0.write(1);
+    }
+
+    pub fn silence(&self) {
+        // Only fails when it is silent already.
+        let _ = self.0.read();
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Polls readable when the twin, the bell or anything else that was added is ready.
+pub(crate) struct Gate {
+    epoll: Epoll,
+    pub bell: Arc<Bell>,
+}
+
+impl Gate {
+    fn new(twin: &Twin, interest: EpollFlags) -> io::Result<Self> {
+        let gate = Self {
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            bell: Arc::new(Bell::new()?),
+        };
+        gate.epoll.add(twin.std(), EpollEvent::new(interest, 0))?;
+        gate.add_readable(gate.bell.as_fd())?;
+        Ok(gate)
+    }
+
+    pub fn add_readable(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(self
+            .epoll
+            .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))?)
+    }
+
+    /// Sets whether room in the twin's send buffer opens the gate. It must not while a send waits
+    /// for room in a ring, or an event loop would spin.
+    pub fn heed_twin_room(&self, twin: &Twin, heed: bool) {
+        let interest = if heed {
+            EpollFlags::EPOLLOUT
+        } else {
+            EpollFlags::empty()
+        };
+        // Changing an entry that exists allocates nothing, so it cannot fail.
+        let _ = self
+            .epoll
+            .modify(twin.std(), &mut EpollEvent::new(interest, 0));
+    }
+
+    pub fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+}
+
+impl Twin {
+    pub fn read_gate(&self) -> io::Result<&Gate> {
+        self.gate(&self.system.read_gate, EpollFlags::EPOLLIN)
+    }
+
+    pub fn write_gate(&self) -> io::Result<&Gate> {
+        self.gate(&self.system.write_gate, EpollFlags::EPOLLOUT)
+    }
+
+    /// The write gate, if the user ever asked for it.
+    pub fn write_gate_in_use(&self) -> Option<&Gate> {
+        self.system.write_gate.get()
+    }
+
+    fn gate<'a>(&self, cell: &'a OnceLock<Gate>, interest: EpollFlags) -> io::Result<&'a Gate> {
+        if let Some(gate) = cell.get() {
+            return Ok(gate);
+        }
+        let gate = Gate::new(self, interest)?;
+        Ok(cell.get_or_init(|| gate))
+    }
+}

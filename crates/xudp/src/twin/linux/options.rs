@@ -1,0 +1,193 @@
+//! Socket options that neither std nor socket2 offers.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::Ipv6Addr;
+use std::os::fd::{AsFd, AsRawFd};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
+use socket2::Socket;
+
+use crate::twin::Twin;
+
+const IP_RECVFRAGSIZE: c_int = 25;
+const IPV6_RECVFRAGSIZE: c_int = 77;
+const SO_MEMINFO: c_int = 55;
+
+pub(super) const FRAGMENT_SIZE_V4: (c_int, c_int) = (IPPROTO_IP, IP_RECVFRAGSIZE);
+pub(super) const FRAGMENT_SIZE_V6: (c_int, c_int) = (IPPROTO_IPV6, IPV6_RECVFRAGSIZE);
+
+/// Reads an option into `value`, and returns the length that the kernel reports.
+pub(crate) fn get_bytes(
+    socket: &impl AsFd,
+    level: c_int,
+    name: c_int,
+    value: &mut [u8],
+) -> io::Result<usize> {
+    let mut len = value.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `value`, and any bytes are valid there. The
+    // one option that counts in larger units, SO_GET_FILTER, is only asked with a length of 0.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            level,
+            name,
+            value.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    if status == 0 {
+        Ok(len as usize)
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+fn set_bytes(socket: &impl AsFd, level: c_int, name: c_int, value: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel only reads the bytes of `value`; none of our options holds a pointer.
+    let status = unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            level,
+            name,
+            value.as_ptr().cast(),
+            value.len() as _,
+        )
+    };
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+pub(crate) fn get_int(socket: &impl AsFd, level: c_int, name: c_int) -> io::Result<c_int> {
+    let mut value = [0; 4];
+    get_bytes(socket, level, name, &mut value).map(|_| c_int::from_ne_bytes(value))
+}
+
+fn set_int(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    set_bytes(socket, level, name, &value.to_ne_bytes())
+}
+
+/// Makes each received datagram tell its destination, traffic class and whether it was fragmented.
+pub(crate) fn ask_for_metadata(socket: &Socket, ipv6: bool, timestamps: bool) -> io::Result<()> {
+    // An IPv6 socket needs the IPv4 options too, for mapped peers.
+    let v4 = [
+        (IPPROTO_IP, libc::IP_PKTINFO),
+        (IPPROTO_IP, libc::IP_RECVTOS),
+        FRAGMENT_SIZE_V4,
+    ];
+    let v6 = [
+        (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+        (IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
+        FRAGMENT_SIZE_V6,
+    ];
+    for (level, name) in v4.into_iter().chain(v6.into_iter().filter(|_| ipv6)) {
+        match set_int(socket, level, name, 1) {
+            // Sandboxes that only imitate Linux lack some; the metadata is then missing.
+            Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => {}
+            outcome => outcome?,
+        }
+    }
+    if timestamps {
+        set_int(socket, SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn set_reuse_port(socket: &Socket) -> io::Result<()> {
+    socket.set_reuse_port(true)
+}
+
+pub(crate) fn is_nonblocking(socket: &Socket) -> io::Result<bool> {
+    socket.nonblocking()
+}
+
+/// The datagrams that the kernel has dropped at this socket, modulo 2^32.
+pub(crate) fn drops(socket: &Socket) -> Option<u32> {
+    const SK_MEMINFO_DROPS: usize = 8;
+    let mut info = [[0; 4]; SK_MEMINFO_DROPS + 1];
+    get_bytes(socket, SOL_SOCKET, SO_MEMINFO, info.as_flattened_mut()).ok()?;
+    Some(u32::from_ne_bytes(info[SK_MEMINFO_DROPS]))
+}
+
+pub(crate) fn change_ssm_v6(
+    socket: &Socket,
+    join: bool,
+    source: Ipv6Addr,
+    group: Ipv6Addr,
+    interface: u32,
+) -> io::Result<()> {
+    use std::mem::offset_of;
+    let mut request = [0; size_of::<libc::group_source_req>()];
+    request[..4].copy_from_slice(&interface.to_ne_bytes());
+    let places = [
+        offset_of!(libc::group_source_req, gsr_group),
+        offset_of!(libc::group_source_req, gsr_source),
+    ];
+    for (place, address) in places.into_iter().zip([group, source]) {
+        request[place..][..2].copy_from_slice(&(libc::AF_INET6 as u16).to_ne_bytes());
+        request[place + offset_of!(libc::sockaddr_in6, sin6_addr)..][..16]
+            .copy_from_slice(&address.octets());
+    }
+    let name = if join {
+        libc::MCAST_JOIN_SOURCE_GROUP
+    } else {
+        libc::MCAST_LEAVE_SOURCE_GROUP
+    };
+    set_bytes(socket, IPPROTO_IPV6, name, &request)
+}
+
+impl Twin {
+    pub fn reuse_port(&self) -> io::Result<bool> {
+        self.socket().reuse_port()
+    }
+
+    pub fn set_traffic_class(&self, traffic_class: u8) -> io::Result<()> {
+        if self.is_ipv6() {
+            self.socket().set_tclass_v6(traffic_class.into())?;
+        }
+        self.socket().set_tos_v4(traffic_class.into())
+    }
+
+    pub fn traffic_class(&self, ipv6: bool) -> io::Result<u8> {
+        let socket = self.socket();
+        Ok(if ipv6 {
+            socket.tclass_v6()?
+        } else {
+            socket.tos_v4()?
+        } as u8)
+    }
+
+    pub fn set_dont_fragment(&self, dont_fragment: bool) -> io::Result<()> {
+        let discovery = if dont_fragment {
+            libc::IP_PMTUDISC_DO
+        } else {
+            libc::IP_PMTUDISC_WANT
+        };
+        if self.is_ipv6() {
+            set_int(self.std(), IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, discovery)?;
+            set_int(
+                self.std(),
+                IPPROTO_IPV6,
+                libc::IPV6_DONTFRAG,
+                dont_fragment.into(),
+            )?;
+        }
+        set_int(self.std(), IPPROTO_IP, libc::IP_MTU_DISCOVER, discovery)
+    }
+
+    pub fn dont_fragment(&self) -> io::Result<bool> {
+        let forbids = |level, name| {
+            get_int(self.std(), level, name)
+                .map(|mode| matches!(mode, libc::IP_PMTUDISC_DO | libc::IP_PMTUDISC_PROBE))
+        };
+        if self.is_ipv6() {
+            Ok(forbids(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER)?
+                || get_int(self.std(), IPPROTO_IPV6, libc::IPV6_DONTFRAG)? != 0)
+        } else {
+            forbids(IPPROTO_IP, libc::IP_MTU_DISCOVER)
+        }
+    }
+}
