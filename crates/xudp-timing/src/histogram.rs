@@ -58,6 +58,26 @@ impl Histogram {
         self.max = self.max.max(nanos);
     }
 
+    /// A histogram from coarser buckets and the exact figures that were kept beside them.
+    pub(crate) fn from_buckets(
+        buckets: impl Iterator<Item = (u64, u64)>,
+        (min, max): (u64, u64),
+        sum: u64,
+    ) -> Self {
+        let mut histogram = Self::new();
+        for (nanos, count) in buckets {
+            histogram.record_n(nanos.max(min).min(max), count);
+        }
+        if !histogram.is_empty() {
+            (histogram.min, histogram.max, histogram.sum) = (min, max, sum.into());
+        }
+        histogram
+    }
+
+    pub(crate) fn sum(&self) -> f64 {
+        self.sum as f64
+    }
+
     /// Adds all values of `other`.
     pub fn merge(&mut self, other: &Self) {
         self.buckets

@@ -12,6 +12,9 @@ const MAX_STEPS: usize = 4;
 /// The worst-case error at which to stop early, in parts per million.
 const GOOD_ENOUGH_PPM: u64 = 50;
 
+/// Enough for a few undisturbed tries even with cold caches.
+const TRIES: usize = 32;
+
 /// One instant on two clocks.
 pub(super) struct Pairing {
     pub ticks: u64,
@@ -21,7 +24,11 @@ pub(super) struct Pairing {
 }
 
 /// The narrowest of several tries, which discards those that an interrupt stretched.
-pub(super) fn pair(counter: impl Fn() -> u64, reference: impl Fn() -> u64) -> Pairing {
+pub(super) fn pair(
+    tries: usize,
+    counter: impl Fn() -> u64,
+    reference: impl Fn() -> u64,
+) -> Pairing {
     let attempt = || {
         let (before, nanos, after) = (counter(), reference(), counter());
         let width = after.wrapping_sub(before);
@@ -31,7 +38,7 @@ pub(super) fn pair(counter: impl Fn() -> u64, reference: impl Fn() -> u64) -> Pa
             width,
         }
     };
-    (0..32).map(|_| attempt()).fold(
+    (1..tries).map(|_| attempt()).fold(
         attempt(),
         |best, next| {
             if next.width < best.width { next } else { best }
@@ -41,11 +48,11 @@ pub(super) fn pair(counter: impl Fn() -> u64, reference: impl Fn() -> u64) -> Pa
 
 /// `None` if the counter stands still, runs backwards or is too coarse to be of use.
 pub(super) fn ticks_per_second(counter: impl Fn() -> u64) -> Option<u64> {
-    let first = pair(&counter, os::raw_nanos);
+    let first = pair(TRIES, &counter, os::raw_nanos);
     let mut rate = None;
     for _ in 0..MAX_STEPS {
         sleep(STEP);
-        let last = pair(&counter, os::raw_nanos);
+        let last = pair(TRIES, &counter, os::raw_nanos);
         let ticks = last.ticks.checked_sub(first.ticks)?;
         let nanos = last.nanos.checked_sub(first.nanos)?;
         rate = (u128::from(ticks) * u128::from(NANOS_PER_SECOND)).checked_div(nanos.into());

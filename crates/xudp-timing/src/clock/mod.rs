@@ -58,8 +58,9 @@ impl Ticks {
 pub struct Clock {
     source: ClockSource,
     ticks_per_second: u64,
-    /// 32.32 fixed point, so that a conversion is one multiplication.
+    /// 32.32 fixed point, both, so that a conversion is one multiplication.
     nanos_per_tick: u64,
+    ticks_per_nano: u64,
     calibration_time: Duration,
 }
 
@@ -92,6 +93,9 @@ impl Clock {
             source,
             ticks_per_second,
             nanos_per_tick: (NANOS_PER_SECOND << 32) / ticks_per_second,
+            ticks_per_nano: saturate(
+                (u128::from(ticks_per_second) << 32) / u128::from(NANOS_PER_SECOND),
+            ),
             calibration_time,
         }
     }
@@ -133,14 +137,21 @@ impl Clock {
     /// Converts a number of ticks to the nearest number of nanoseconds, saturating.
     #[inline]
     pub fn ticks_to_nanos(&self, ticks: u64) -> u64 {
-        saturate((u128::from(ticks) * u128::from(self.nanos_per_tick) + (1 << 31)) >> 32)
+        scale(ticks, self.nanos_per_tick)
     }
 
-    /// Converts nanoseconds to a number of ticks, saturating.
+    /// Converts nanoseconds to the nearest number of ticks, saturating.
     #[inline]
     pub fn nanos_to_ticks(&self, nanos: u64) -> u64 {
-        let scaled = u128::from(nanos) * u128::from(self.ticks_per_second);
-        saturate(scaled / u128::from(NANOS_PER_SECOND))
+        scale(nanos, self.ticks_per_nano)
+    }
+
+    /// The present instant on this clock and in nanoseconds of `CLOCK_MONOTONIC`, the clock of
+    /// BPF time stamps. NTP slews the latter, so a pair is good for milliseconds only.
+    #[cfg(target_os = "linux")]
+    pub fn now_with_monotonic(&self) -> (Ticks, u64) {
+        let pairing = calibrate::pair(3, || self.now().0, os::monotonic_nanos);
+        (Ticks(pairing.ticks), pairing.nanos)
     }
 
     /// What this clock reads.
@@ -173,6 +184,11 @@ impl fmt::Display for Clock {
             source => write!(f, "{source} at {gigahertz:.3} GHz"),
         }
     }
+}
+
+#[inline]
+fn scale(value: u64, fixed_point: u64) -> u64 {
+    saturate((u128::from(value) * u128::from(fixed_point) + (1 << 31)) >> 32)
 }
 
 #[inline]

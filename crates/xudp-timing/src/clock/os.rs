@@ -8,6 +8,13 @@ pub(super) fn raw_nanos() -> u64 {
     nanos(libc::CLOCK_MONOTONIC_RAW)
 }
 
+/// Nanoseconds on the clock that BPF programs read.
+#[cfg(target_os = "linux")]
+#[inline]
+pub(super) fn monotonic_nanos() -> u64 {
+    nanos(libc::CLOCK_MONOTONIC)
+}
+
 #[cfg(target_os = "linux")]
 #[inline]
 fn nanos(clock: libc::clockid_t) -> u64 {

@@ -1,0 +1,261 @@
+//! One thread's open spans. The time comes in as an argument, so tests need no clock.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use super::raw::{NO_PAYLOAD, RawSample};
+use super::tree::{NODES, NodeId, TOP, Tree};
+use super::{Ledger, Stage};
+
+const MAX_DEPTH: usize = 16;
+/// A span with more samples than this books the earlier ones before it ends.
+const MAX_PENDING: usize = 256;
+
+/// A clock reading and the CPU that took it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reading {
+    pub ticks: u64,
+    pub cpu: u32,
+}
+
+/// Identifies one entry into a span.
+pub(super) type SpanId = NonZeroU32;
+
+#[derive(Clone, Copy, Default)]
+struct Open {
+    id: u32,
+    node: NodeId,
+    first_pending: usize,
+    start: Reading,
+    /// Where the next lap begins.
+    mark: Reading,
+}
+
+/// A span that is not timed, along with all that it contains.
+#[derive(Clone, Copy)]
+struct Skipped {
+    id: SpanId,
+    /// Set if sampling passed it over.
+    outermost: Option<NodeId>,
+}
+
+pub(super) struct Recorder {
+    pub ledger: Arc<Ledger>,
+    one_in: u32,
+    last_id: u32,
+    skipped: Option<Skipped>,
+    depth: usize,
+    pending_len: usize,
+    open: [Open; MAX_DEPTH],
+    pending: [RawSample; MAX_PENDING],
+    /// Per outermost stage. With one counter for all, stages that alternate would starve each other.
+    to_skip: [u32; NODES],
+    tree: Tree,
+}
+
+impl Recorder {
+    pub fn new(ledger: Arc<Ledger>, one_in: u32) -> Self {
+        Self {
+            ledger,
+            one_in,
+            last_id: 0,
+            skipped: None,
+            depth: 0,
+            pending_len: 0,
+            open: [Open::default(); MAX_DEPTH],
+            pending: [RawSample::default(); MAX_PENDING],
+            to_skip: [0; NODES],
+            tree: Tree::new(),
+        }
+    }
+
+    /// Forgets spans that were never closed.
+    pub fn abandon_spans(&mut self) {
+        (self.skipped, self.depth, self.pending_len) = (None, 0, 0);
+    }
+
+    /// The innermost open span, if it is being timed.
+    #[inline]
+    fn timed(&mut self) -> Option<&mut Open> {
+        self.open
+            .get_mut(self.depth.wrapping_sub(1))
+            .filter(|_| self.skipped.is_none())
+    }
+
+    /// The latest reading of the span that is being timed.
+    #[inline]
+    pub fn mark(&mut self) -> Option<Reading> {
+        self.timed().map(|span| span.mark)
+    }
+
+    /// `None` if the span needs no closing.
+    #[inline]
+    pub fn enter(
+        &mut self,
+        stage: &'static Stage,
+        now: impl FnOnce() -> Reading,
+    ) -> Option<SpanId> {
+        if self.skipped.is_some() {
+            return None;
+        }
+        let id = SpanId::new(self.last_id.wrapping_add(1)).unwrap_or(SpanId::MIN);
+        self.last_id = id.get();
+        let parent = self.timed().map_or(TOP, |span| span.node);
+        match self.tree.child(parent, stage, &self.ledger) {
+            Some(node) if self.to_skip[usize::from(node)] > 0 => {
+                self.skipped = Some(Skipped {
+                    id,
+                    outermost: Some(node),
+                });
+            }
+            Some(node) if self.depth < MAX_DEPTH => {
+                let (start, first_pending) = (now(), self.pending_len);
+                self.open[self.depth] = Open {
+                    id: id.get(),
+                    node,
+                    first_pending,
+                    start,
+                    mark: start,
+                };
+                self.depth += 1;
+            }
+            _ => {
+                self.ledger.over_limit.add(1);
+                self.skipped = Some(Skipped {
+                    id,
+                    outermost: None,
+                });
+            }
+        }
+        Some(id)
+    }
+
+    #[inline]
+    pub fn lap(&mut self, stage: &'static Stage, now: impl FnOnce() -> Reading) {
+        let Some(span) = self.timed() else { return };
+        let end = now();
+        let (parent, start) = (span.node, std::mem::replace(&mut span.mark, end));
+        self.push_child(parent, stage, start, end);
+    }
+
+    /// Adds an outermost stage that began at `start` and ended at the latest probe.
+    #[cfg(target_os = "linux")]
+    pub fn since(&mut self, stage: &'static Stage, start: u64) {
+        if let Some(end) = self.mark() {
+            self.push_child(
+                TOP,
+                stage,
+                Reading {
+                    ticks: start,
+                    ..end
+                },
+                end,
+            );
+        }
+    }
+
+    /// Ends span `id` and any span that is still open inside it.
+    #[inline]
+    pub fn close(
+        &mut self,
+        id: SpanId,
+        payload: u32,
+        last: Option<&'static Stage>,
+        now: impl FnOnce() -> Reading,
+    ) {
+        if let Some(skipped) = self.skipped.take_if(|skipped| skipped.id == id) {
+            if let Some(node) = skipped.outermost {
+                self.to_skip[usize::from(node)] -= 1;
+            }
+            return;
+        }
+        let Some(level) = self.unwind_to(id) else {
+            return;
+        };
+        let end = now();
+        let span = self.open[level];
+        if let Some(stage) = last {
+            self.push_child(span.node, stage, span.mark, end);
+        }
+        self.push(span.node, span.start, end);
+        // Read again: a push may have booked the earlier samples.
+        let first = self.open[level].first_pending;
+        for sample in &mut self.pending[first..self.pending_len] {
+            if sample.payload == NO_PAYLOAD {
+                sample.payload = payload;
+            }
+        }
+        self.depth = level;
+        match self.timed() {
+            Some(parent) => parent.mark = end,
+            None => {
+                self.to_skip[usize::from(span.node)] = self.one_in - 1;
+                self.book();
+            }
+        }
+    }
+
+    /// Ends span `id` as if it had never begun.
+    #[inline]
+    pub fn discard(&mut self, id: SpanId) {
+        if self.skipped.take_if(|skipped| skipped.id == id).is_none()
+            && let Some(level) = self.unwind_to(id)
+        {
+            (self.depth, self.pending_len) = (level, self.open[level].first_pending);
+        }
+    }
+
+    /// Makes `id` the innermost span. `None` if an outer span has ended it already.
+    #[inline]
+    fn unwind_to(&mut self, id: SpanId) -> Option<usize> {
+        let level = self.open[..self.depth]
+            .iter()
+            .rposition(|span| span.id == id.get())?;
+        (self.skipped, self.depth) = (None, level + 1);
+        Some(level)
+    }
+
+    #[inline]
+    fn push_child(&mut self, parent: NodeId, stage: &'static Stage, start: Reading, end: Reading) {
+        match self.tree.child(parent, stage, &self.ledger) {
+            Some(node) => self.push(node, start, end),
+            None => _ = self.ledger.over_limit.add(1),
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, node: NodeId, start: Reading, end: Reading) {
+        if start.cpu != end.cpu {
+            self.ledger.migrations.add(1);
+        }
+        let Some(ticks) = end.ticks.checked_sub(start.ticks) else {
+            self.ledger.backwards.add(1);
+            return;
+        };
+        if self.pending_len >= MAX_PENDING {
+            self.book_early();
+        }
+        self.pending[self.pending_len] = RawSample {
+            start: start.ticks,
+            ticks,
+            payload: NO_PAYLOAD,
+            node,
+        };
+        self.pending_len += 1;
+    }
+
+    #[inline]
+    fn book(&mut self) {
+        self.ledger.book(&self.pending[..self.pending_len]);
+        self.pending_len = 0;
+    }
+
+    #[cold]
+    fn book_early(&mut self) {
+        self.book();
+        self.open.iter_mut().for_each(|span| span.first_pending = 0);
+    }
+}
+
+#[cfg(test)]
+mod tests;
