@@ -1,0 +1,257 @@
+//! Keeps a snapshot in step with the kernel.
+//!
+//! Neighbours are patched from their events. Any other event only marks tables as outdated, to be
+//! dumped again, because the kernel removes routes silently when a link, an address or a next-hop
+//! object goes.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use libc::{
+    NETLINK_ROUTE, RTM_DELNEIGH, RTM_DELROUTE, RTM_DELRULE, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE,
+};
+
+use crate::address::{self, Addresses, Label};
+use crate::class::Classes;
+use crate::error::Error;
+use crate::fib::{self, Exception, Fib};
+use crate::firewall;
+use crate::link::{self, Link};
+use crate::neighbour::Update;
+use crate::netlink::Netlink;
+use crate::procfs::SysctlFiles;
+use crate::snapshot::{Changes, Snapshot};
+
+const GROUPS: [u32; 12] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV4_NETCONF,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV6_IFINFO,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV6_RULE,
+    libc::RTNLGRP_IPV6_NETCONF,
+    libc::RTNLGRP_NEXTHOP,
+];
+
+/// Tables with too many routes are counted again after this many times as long as the count took,
+/// so that a router's stream of updates costs at most about 5% of a core.
+const RECOUNT_PAUSE: u32 = 20;
+
+#[derive(Clone, Copy, Default)]
+struct Outdated {
+    /// With the sysctls.
+    links: bool,
+    addresses: bool,
+    /// With the rules and next-hop objects.
+    routes: bool,
+    /// With the address labels.
+    exceptions: bool,
+    neighbours: bool,
+}
+
+impl Outdated {
+    const ALL: Self = Self {
+        links: true,
+        addresses: true,
+        routes: true,
+        exceptions: true,
+        neighbours: true,
+    };
+}
+
+pub(crate) struct Follower {
+    events: Netlink,
+    dumps: Netlink,
+    sysctls: SysctlFiles,
+    firewall: firewall::Watch,
+
+    snapshot: Snapshot,
+    exceptions: Option<Vec<Exception>>,
+    labels: Vec<Label>,
+
+    outdated: Outdated,
+    /// When the routes must be dumped again, even without an event.
+    routes_due: Option<Instant>,
+    /// While there are too many routes, they are not counted again before this.
+    next_count: Instant,
+    changes: Changes,
+}
+
+impl Follower {
+    pub fn open() -> Result<Self, Error> {
+        // Subscribing comes before dumping, so that nothing falls between the two.
+        let mut follower = Self {
+            events: Netlink::subscribe(NETLINK_ROUTE, &GROUPS)
+                .map_err(Error::during("subscribe to routing events"))?,
+            dumps: Netlink::open(NETLINK_ROUTE).map_err(Error::during("open a netlink socket"))?,
+            sysctls: SysctlFiles::open()
+                .map_err(Error::during("open the settings in /proc/sys/net/ipv4"))?,
+            firewall: firewall::Watch::open().map_err(Error::during("watch the firewall"))?,
+            snapshot: Snapshot::empty(),
+            exceptions: None,
+            labels: Vec::new(),
+            outdated: Outdated::ALL,
+            routes_due: None,
+            next_count: Instant::now(),
+            changes: Changes {
+                routes: true,
+                ..Changes::default()
+            },
+        };
+        follower
+            .catch_up()
+            .map_err(Error::during("read the links, routes and neighbours"))?;
+        follower.conclude();
+        Ok(follower)
+    }
+
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    pub fn event_sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.firewall.event_sources().chain([self.events.as_fd()])
+    }
+
+    pub fn take_events(&mut self) {
+        self.firewall.take_events();
+        let complete = self.events.drain(|event| match event.kind {
+            RTM_NEWNEIGH | RTM_DELNEIGH => {
+                if let Some(update) = Update::parse(event.body, event.kind == RTM_DELNEIGH) {
+                    self.changes.neighbours |= self.snapshot.neighbours.apply(&update);
+                }
+            }
+            // A request to a resolver daemon.
+            libc::RTM_GETNEIGH => {}
+            RTM_NEWROUTE | RTM_DELROUTE | RTM_NEWRULE | RTM_DELRULE => self.outdated.routes = true,
+            _ => {
+                self.outdated = Outdated {
+                    neighbours: self.outdated.neighbours,
+                    ..Outdated::ALL
+                }
+            }
+        });
+        if !complete {
+            self.outdated = Outdated::ALL;
+        }
+    }
+
+    pub fn suspect_silent_changes(&mut self) {
+        self.outdated.links = true;
+        self.outdated.exceptions = true;
+        self.outdated.routes |= self.routes_due.is_some_and(|due| due <= Instant::now());
+    }
+
+    pub fn recheck_firewall(&mut self) {
+        self.firewall.recheck_legacy();
+    }
+
+    /// Dumps what is outdated. What fails stays outdated.
+    pub fn catch_up(&mut self) -> io::Result<()> {
+        self.firewall.catch_up();
+        // Links come first. The kernel announces a change before it removes the routes concerned,
+        // and dumps routes without its lock; but our ethtool calls wait for that lock.
+        if self.outdated.links {
+            self.reload_links()?;
+            self.outdated.links = false;
+        }
+        if self.outdated.addresses {
+            self.changes.addresses |= replace_shared(
+                &mut self.snapshot.addresses,
+                Addresses::dump(&mut self.dumps)?,
+            );
+            self.outdated.addresses = false;
+        }
+        if self.outdated.routes {
+            self.reload_routes()?;
+            (self.outdated.routes, self.outdated.exceptions) = (false, true);
+        }
+        if self.outdated.exceptions {
+            self.reload_exceptions()?;
+            self.outdated.exceptions = false;
+        }
+        if self.outdated.neighbours {
+            self.changes.neighbours |= self.snapshot.neighbours.reload(&mut self.dumps)?;
+            self.outdated.neighbours = false;
+        }
+        Ok(())
+    }
+
+    /// Makes the snapshot whole, and returns the changes since the last call.
+    pub fn conclude(&mut self) -> Changes {
+        let snapshot = &mut self.snapshot;
+        let mut changes = std::mem::take(&mut self.changes);
+        changes.firewall = replace(&mut snapshot.firewall, self.firewall.verdict());
+        changes.routes |= changes.addresses;
+        if changes.routes {
+            let classes = Classes::new(
+                &snapshot.fib,
+                self.exceptions.as_deref(),
+                &snapshot.addresses.list,
+                &self.labels,
+            );
+            snapshot.classes = Arc::new(classes);
+            snapshot.routing_version += 1;
+        }
+        snapshot.version += u64::from(changes.any());
+        changes
+    }
+
+    fn reload_links(&mut self) -> io::Result<()> {
+        self.changes.routes |= replace(&mut self.snapshot.sysctls, self.sysctls.read()?);
+        let links = link::dump(&mut self.dumps, self.events.as_fd(), &self.snapshot.links)?;
+        let digest = |link: &Link| link.routing_digest;
+        self.changes.routes |= links
+            .iter()
+            .map(digest)
+            .ne(self.snapshot.links.iter().map(digest));
+        self.changes.links |= replace_shared(&mut self.snapshot.links, links);
+        Ok(())
+    }
+
+    fn reload_routes(&mut self) -> io::Result<()> {
+        let start = Instant::now();
+        let fib;
+        if self.snapshot.fib.overfull && start < self.next_count {
+            (fib, self.routes_due) = (Fib::dump_overfull(&mut self.dumps)?, Some(self.next_count));
+        } else {
+            (fib, self.routes_due) = Fib::dump(&mut self.dumps)?;
+            self.next_count = start + start.elapsed() * RECOUNT_PAUSE;
+        }
+        // Of routes that we do not keep, any may have changed.
+        self.changes.routes |= fib.overfull;
+        self.changes.routes |= replace_shared(&mut self.snapshot.fib, fib);
+        Ok(())
+    }
+
+    fn reload_exceptions(&mut self) -> io::Result<()> {
+        // To list the exceptions, the kernel walks all routes.
+        let exceptions = if self.snapshot.fib.overfull {
+            None
+        } else {
+            fib::dump_exceptions(&mut self.dumps)?
+        };
+        self.changes.routes |= replace(&mut self.exceptions, exceptions);
+        self.changes.routes |= replace(&mut self.labels, address::dump_labels(&mut self.dumps)?);
+        Ok(())
+    }
+}
+
+/// Returns whether the value is a different one.
+fn replace<T: PartialEq>(slot: &mut T, value: T) -> bool {
+    std::mem::replace(slot, value) != *slot
+}
+
+fn replace_shared<T: PartialEq>(slot: &mut Arc<T>, value: T) -> bool {
+    let differs = **slot != value;
+    if differs {
+        *slot = Arc::new(value);
+    }
+    differs
+}

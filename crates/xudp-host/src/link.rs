@@ -1,0 +1,177 @@
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use libc::{
+    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_EXT_MASK, IFLA_GROUP, IFLA_IFNAME, IFLA_INFO_DATA,
+    IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
+    IFLA_NUM_RX_QUEUES, IFLA_PROMISCUITY, IFLA_XDP,
+};
+
+use crate::device;
+use crate::netlink::{Bytes, INET, INET6, Netlink, digest, put};
+
+const IFLA_PROP_LIST: u16 = 52;
+const IFLA_ALT_IFNAME: u16 = 53;
+const IFLA_XDP_PROG_ID: u16 = 4;
+const IFLA_XDP_DRV_PROG_ID: u16 = 5;
+const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+const IFLA_VLAN_ID: u16 = 1;
+const IFLA_VLAN_PROTOCOL: u16 = 5;
+const IFLA_INET_CONF: u16 = 1;
+const IFLA_INET6_CONF: u16 = 2;
+const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
+
+// Positions in the arrays of per-device sysctls.
+const IPV4_RP_FILTER: usize = 7;
+const IPV6_HOP_LIMIT: usize = 1;
+const IPV6_MTU: usize = 2;
+
+/// A network interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// The interface index.
+    pub index: u32,
+    /// The primary name.
+    pub name: String,
+    /// The hardware address, for Ethernet only.
+    pub mac: Option<[u8; 6]>,
+    /// The largest IP packet, in bytes.
+    pub mtu: u32,
+    /// Whether it is administratively up.
+    pub up: bool,
+    /// Whether it is up and has a carrier.
+    pub carrier: bool,
+    /// Whether it is the loopback device.
+    pub loopback: bool,
+    /// The kind of a virtual device: `veth`, `bridge`, `vlan` and so on.
+    pub kind: Option<String>,
+    /// The bridge, bond or VRF that it belongs to.
+    pub master: Option<u32>,
+    /// The device that it is stacked on, or a veth's peer, if that is in the same namespace.
+    pub lower: Option<u32>,
+    /// The id of an 802.1Q VLAN device.
+    pub vlan_id: Option<u16>,
+    /// The receive queues in use, or those allocated if the driver does not tell.
+    pub rx_queues: u32,
+    /// Whether the rx-vlan offload is on, so that XDP sees tagged frames without their tag.
+    pub strips_vlan_tags: bool,
+    /// Whether anything holds it in promiscuous mode.
+    pub promiscuous: bool,
+    /// The id of the attached XDP program. Attaching by `bpf_link` shows at the next recheck.
+    pub xdp_program: Option<u32>,
+    /// The driver's name.
+    pub driver: Option<String>,
+    /// Its place on the bus, such as `0000:03:00.0`.
+    pub bus_address: Option<String>,
+    /// The NUMA node of a PCI device.
+    pub numa_node: Option<u32>,
+    /// `name` as the kernel has it, which need not be UTF-8.
+    pub(crate) kernel_name: Vec<u8>,
+    pub(crate) alternative_names: Vec<String>,
+    pub(crate) rp_filter: u32,
+    pub(crate) ipv6_hop_limit: Option<u8>,
+    pub(crate) ipv6_mtu: Option<u32>,
+    /// Covers all that a route lookup may depend on.
+    pub(crate) routing_digest: u64,
+}
+
+/// All links, sorted by index. `socket` is any socket of the namespace.
+pub(crate) fn dump(
+    netlink: &mut Netlink,
+    socket: BorrowedFd<'_>,
+    previous: &[Link],
+) -> io::Result<Vec<Link>> {
+    let mut request = vec![0; 16];
+    put(
+        &mut request,
+        IFLA_EXT_MASK,
+        &RTEXT_FILTER_SKIP_STATS.to_ne_bytes(),
+    );
+    let mut links = netlink.dump(libc::RTM_GETLINK, &request, parse)?;
+    links.sort_by_key(|link| link.index);
+    for link in &mut links {
+        device::describe(socket, link, find(previous, link.index));
+    }
+    Ok(links)
+}
+
+pub(crate) fn find(links: &[Link], index: u32) -> Option<&Link> {
+    links.get(links.binary_search_by_key(&index, |link| link.index).ok()?)
+}
+
+fn parse(body: Bytes<'_>) -> Option<Link> {
+    let (hardware, index, flags) = (body.u16(2)?, body.u32(4)?, body.u32(8)?);
+    let has = |flag: i32| flags & flag as u32 != 0;
+    let attributes = body.skip(16);
+    let nested = |kind| attributes.get(kind).unwrap_or_default();
+
+    let name = attributes.get(IFLA_IFNAME)?;
+    let mtu = attributes.get_u32(IFLA_MTU)?;
+    let master = attributes.get_u32(IFLA_MASTER);
+    let kind = nested(IFLA_LINKINFO).get(IFLA_INFO_KIND).map(Bytes::text);
+    let vlan = nested(IFLA_LINKINFO)
+        .get(IFLA_INFO_DATA)
+        .filter(|_| kind.as_deref() == Some("vlan"));
+    let sysctls = |family: u8, kind| nested(IFLA_AF_SPEC).get(family.into())?.get(kind);
+    let ipv4 = sysctls(INET, IFLA_INET_CONF).unwrap_or_default();
+    let ipv6 = sysctls(INET6, IFLA_INET6_CONF).unwrap_or_default();
+    let (up, carrier) = (has(libc::IFF_UP), has(libc::IFF_LOWER_UP));
+
+    Some(Link {
+        index,
+        name: name.text(),
+        mac: nested(IFLA_ADDRESS)
+            .0
+            .try_into()
+            .ok()
+            .filter(|_| hardware == libc::ARPHRD_ETHER),
+        mtu,
+        up,
+        carrier,
+        loopback: has(libc::IFF_LOOPBACK),
+        kind,
+        master,
+        lower: attributes.get_u32(IFLA_LINK).filter(|&lower| {
+            lower != 0 && lower != index && attributes.get(IFLA_LINK_NETNSID).is_none()
+        }),
+        vlan_id: vlan.and_then(dot1q_id),
+        rx_queues: attributes.get_u32(IFLA_NUM_RX_QUEUES).unwrap_or(1),
+        strips_vlan_tags: false,
+        promiscuous: attributes
+            .get_u32(IFLA_PROMISCUITY)
+            .is_some_and(|holders| holders > 0),
+        xdp_program: [IFLA_XDP_PROG_ID, IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID]
+            .into_iter()
+            .find_map(|mode| nested(IFLA_XDP).get_u32(mode)),
+        driver: None,
+        bus_address: None,
+        numa_node: None,
+        kernel_name: name.0.to_vec(),
+        alternative_names: nested(IFLA_PROP_LIST)
+            .attributes()
+            .filter(|&(kind, _)| kind == IFLA_ALT_IFNAME)
+            .map(|(_, name)| name.text())
+            .collect(),
+        rp_filter: ipv4.u32(4 * IPV4_RP_FILTER).unwrap_or(0),
+        ipv6_hop_limit: ipv6.u32(4 * IPV6_HOP_LIMIT).map(|limit| limit as u8),
+        ipv6_mtu: ipv6.u32(4 * IPV6_MTU),
+        routing_digest: digest((
+            index,
+            name,
+            mtu,
+            up,
+            carrier,
+            master,
+            nested(IFLA_GROUP),
+            ipv4,
+            ipv6,
+        )),
+    })
+}
+
+fn dot1q_id(vlan: Bytes<'_>) -> Option<u16> {
+    let protocol = u16::from_be_bytes(vlan.get(IFLA_VLAN_PROTOCOL)?.array(0)?);
+    vlan.get(IFLA_VLAN_ID)?
+        .u16(0)
+        .filter(|_| i32::from(protocol) == libc::ETH_P_8021Q)
+}

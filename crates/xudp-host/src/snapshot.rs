@@ -1,0 +1,139 @@
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use crate::address::{Address, Addresses};
+use crate::class::{Class, Classes};
+use crate::fib::Fib;
+use crate::firewall::Firewall;
+use crate::link::{self, Link};
+use crate::neighbour::{Neighbour, Neighbours};
+use crate::prefix::Prefix;
+use crate::procfs::Sysctls;
+use crate::reverse_path;
+
+/// What one call found to have changed. Other threads' calls find other changes, so to learn of
+/// all, compare [`Snapshot::version`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    /// A link came, went or changed.
+    pub links: bool,
+    /// An address came, went or changed.
+    pub addresses: bool,
+    /// [`Snapshot::routing_version`] grew, for whatever cause.
+    pub routes: bool,
+    /// A neighbour came, went, moved or turned stale.
+    pub neighbours: bool,
+    /// [`Snapshot::firewall`] changed.
+    pub firewall: bool,
+}
+
+impl Changes {
+    /// Whether anything changed.
+    pub fn any(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+/// A namespace at one moment. Successive snapshots share the parts that did not change.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub(crate) version: u64,
+    pub(crate) routing_version: u64,
+    pub(crate) links: Arc<Vec<Link>>,
+    pub(crate) addresses: Arc<Addresses>,
+    pub(crate) fib: Arc<Fib>,
+    pub(crate) classes: Arc<Classes>,
+    pub(crate) neighbours: Arc<Neighbours>,
+    pub(crate) sysctls: Sysctls,
+    pub(crate) firewall: Option<Firewall>,
+}
+
+impl Snapshot {
+    pub(crate) fn empty() -> Self {
+        Self {
+            version: 0,
+            routing_version: 0,
+            links: Arc::default(),
+            addresses: Arc::default(),
+            fib: Arc::default(),
+            classes: Arc::new(Classes::too_many_routes()),
+            neighbours: Arc::default(),
+            sysctls: Sysctls::default(),
+            firewall: None,
+        }
+    }
+
+    /// Grows with every change. It is never 0.
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Grows with every change that can alter a class, a route or the accepted sources. It is
+    /// never 0.
+    #[inline]
+    pub fn routing_version(&self) -> u64 {
+        self.routing_version
+    }
+
+    /// All links, sorted by index.
+    pub fn links(&self) -> &[Link] {
+        &self.links
+    }
+
+    /// The link with this index.
+    pub fn link(&self, index: u32) -> Option<&Link> {
+        link::find(&self.links, index)
+    }
+
+    /// The link with this name or alternative name.
+    pub fn link_by_name(&self, name: &str) -> Option<&Link> {
+        self.links.iter().find(|link| {
+            link.name == name || link.alternative_names.iter().any(|other| other == name)
+        })
+    }
+
+    /// The addresses of all links.
+    pub fn addresses(&self) -> &[Address] {
+        &self.addresses.list
+    }
+
+    /// Whether this is a usable address of the host, or lies in a local route such as 127.0.0.0/8.
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.addresses.has_usable(ip) || self.fib.delivers_locally(Prefix::host(ip))
+    }
+
+    /// The broadcast addresses of the host's subnets, sorted. 255.255.255.255 is not among them.
+    pub fn broadcast_addresses(&self) -> &[Ipv4Addr] {
+        &self.fib.broadcasts
+    }
+
+    /// The class of destinations that the kernel routes like this one.
+    #[inline]
+    pub fn class(&self, destination: IpAddr) -> Class {
+        self.classes.find(destination)
+    }
+
+    /// The neighbour at this address, if the kernel has a usable hardware address for it.
+    #[inline]
+    pub fn neighbour(&self, interface: u32, ip: IpAddr) -> Option<&Neighbour> {
+        self.neighbours.get(interface, ip)
+    }
+
+    /// The IPv4 sources that pass the kernel's reverse-path check on an interface.
+    ///
+    /// `None` means all but the host's own addresses, its broadcast addresses and 127.0.0.0/8.
+    /// Otherwise it is a longest-prefix table of (address, prefix length, verdict): true means that
+    /// the kernel surely accepts an unmarked packet from there; false, or no match, that only the
+    /// kernel can tell. A table of over [`MAX_ACCEPTED_SOURCES`](crate::MAX_ACCEPTED_SOURCES)
+    /// entries is returned empty. Multicast, 0.0.0.0/8 and 255.255.255.255 are the caller's to refuse.
+    #[doc(alias = "rp_filter")]
+    pub fn accepted_sources(&self, interface: u32) -> Option<Vec<(Ipv4Addr, u8, bool)>> {
+        reverse_path::accepted_sources(self, interface)
+    }
+
+    /// What AF_XDP would bypass in this namespace, if anything.
+    pub fn firewall(&self) -> Option<Firewall> {
+        self.firewall.clone()
+    }
+}
