@@ -25,6 +25,7 @@
 //! ```
 #![cfg(target_os = "linux")]
 
+mod background;
 mod counters;
 mod cpu;
 mod end;
@@ -36,6 +37,7 @@ mod requirements;
 mod sys;
 mod wait;
 
+pub use background::Background;
 pub use counters::UdpCounters;
 pub use cpu::{allowed_cpus, pin_to_cpu};
 pub use end::End;

@@ -1,4 +1,4 @@
-//! The two things that have no safe wrapper.
+//! What has no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -9,6 +9,9 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{getpid, getppid};
 
 /// Makes the child enter `namespace` before it executes, and fail to start if it cannot.
 pub(crate) fn start_in(command: &mut Command, namespace: Arc<OwnedFd>) {
@@ -16,6 +19,24 @@ pub(crate) fn start_in(command: &mut Command, namespace: Arc<OwnedFd>) {
     // locks, and it owns a share of the descriptor, which is therefore open.
     unsafe {
         command.pre_exec(move || Ok(setns(&*namespace, CloneFlags::CLONE_NEWNET)?));
+    }
+}
+
+/// Has the kernel kill the child when the thread that starts it ends.
+pub(crate) fn die_with_parent(command: &mut Command) {
+    let parent = getpid();
+    // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor
+    // locks.
+    unsafe {
+        command.pre_exec(move || {
+            set_pdeathsig(Signal::SIGKILL)?;
+            // The parent may have died before the request.
+            if getppid() == parent {
+                Ok(())
+            } else {
+                Err(Errno::ESRCH.into())
+            }
+        });
     }
 }
 
