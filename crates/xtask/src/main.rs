@@ -3,6 +3,7 @@
 mod cargo;
 mod checks;
 mod demo;
+mod lab;
 mod packages;
 mod privileges;
 mod process;
@@ -18,6 +19,9 @@ Usage: cargo xtask COMMAND
 
   demo [ARGS...]   Build and run the UDP_RR echo example between two throwaway namespaces
   test             Run rustfmt, clippy, rustdoc and all tests, as CI does
+  lab [BOOT...]    Run tests in a QEMU guest with zero-copy NICs and two NUMA nodes
+  lab [--kernel new|old] [--nic igb|virtio] [--limit SECONDS] -- PROGRAM [ARGS...]
+                   Run one program in that guest, and exit as it does
   setup            Only install what building and testing need
 
 Each installs missing Debian or Ubuntu packages, and says so first. Builds run as you; sudo is
@@ -38,6 +42,7 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
     match (command.to_str(), rest) {
         (Some("demo"), _) => demo::run(rest)?,
         (Some("test"), []) => checks::run()?,
+        (Some("lab"), _) => return lab::run(rest),
         (Some("setup"), []) => checks::set_up()?,
         (Some(privileges::RUNNER_COMMAND), [_, ..]) => return privileges::run_as_root(rest),
         (Some("help" | "--help" | "-h"), _) => println!("{USAGE}"),

@@ -28,6 +28,9 @@ pub const TESTBED: &[&str] = &["iproute2"];
 /// Programs that tests run.
 pub const TEST: &[&str] = &["ethtool", "iputils-ping", "nftables", "socat", "strace"];
 
+/// To unpack the lab's kernels, and for its guest to load their modules.
+pub const LAB: &[&str] = &["kmod", "xz-utils"];
+
 /// Installs those packages of `lists` that are missing. Without apt, it only lists them.
 pub fn install(lists: &[&[&str]]) -> Result<()> {
     let wanted = lists.concat();

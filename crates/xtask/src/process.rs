@@ -19,12 +19,21 @@ pub fn find(name: &str) -> Option<PathBuf> {
         .find(|candidate| candidate.is_file())
 }
 
+/// A command for a program that [`find`] looks up.
+pub fn tool(name: &str) -> Command {
+    Command::new(find(name).unwrap_or_else(|| name.into()))
+}
+
 /// Runs a [`Command`] that has to succeed.
 pub trait Checked {
     /// Runs it with our own input and output.
     fn run(&mut self) -> Result<()>;
     /// Runs it and returns its standard output.
-    fn read(&mut self) -> Result<String>;
+    fn read_bytes(&mut self) -> Result<Vec<u8>>;
+    /// Runs it and returns its standard output as text.
+    fn read(&mut self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.read_bytes()?).into_owned())
+    }
 }
 
 impl Checked for Command {
@@ -36,7 +45,7 @@ impl Checked for Command {
         Ok(())
     }
 
-    fn read(&mut self) -> Result<String> {
+    fn read_bytes(&mut self) -> Result<Vec<u8>> {
         let output = self.stderr(Stdio::inherit()).output();
         let output = output.with_context(|| format!("starting `{}`", describe(self)))?;
         ensure!(
@@ -45,7 +54,7 @@ impl Checked for Command {
             describe(self),
             output.status
         );
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        Ok(output.stdout)
     }
 }
 

@@ -1,0 +1,280 @@
+//! Booting the guest and running a job in it.
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::parts::{self, KernelTree};
+use super::{Machine, Nic, initramfs};
+use crate::privileges::is_setting;
+use crate::process::announce;
+
+/// Ethernet address and NUMA node of `pair.a`'s NIC, then of `pair.b`'s. Most tests watch `a`, and
+/// memory lands on node 0 by accident, so `a` is on node 1.
+const NICS: [(&str, u8); 2] = [("02:00:00:00:00:01", 1), ("02:00:00:00:00:02", 0)];
+
+/// `xudp_lab=1` tells the testbed that the NICs are its to take. `no_timer_check` because a busy
+/// host can fail the kernel's timer test at boot.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 loglevel=5 panic=-1 oops=panic no_timer_check mitigations=off xudp_lab=1";
+
+/// Comes before the job's exit code, which ends the guest's output.
+const END_MARK: &str = "xudp-lab-job-ended-with-";
+
+/// A shell script of commands. All of them run, and the last failure gives the exit code.
+pub struct Job {
+    script: Vec<u8>,
+}
+
+impl Job {
+    /// Starts a job with our `XUDP_*` and `RUST_*` variables.
+    pub fn new() -> Self {
+        let mut script = b"code=0\n".to_vec();
+        for (name, value) in env::vars_os() {
+            let plain = |name: &&str| {
+                name.bytes()
+                    .all(|byte| byte == b'_' || byte.is_ascii_alphanumeric())
+            };
+            // The guest sets these for itself.
+            let own = |name: &&str| {
+                [
+                    "XUDP_TESTBED_NICS",
+                    "XUDP_REQUIRE_PRIVILEGES",
+                    "RUST_TEST_THREADS",
+                ]
+                .contains(name)
+            };
+            if let Some(name) = name
+                .to_str()
+                .filter(|name| is_setting(name) && plain(name) && !own(name))
+            {
+                script.extend(b"export ");
+                script.extend(assignment(name, value));
+            }
+        }
+        Self { script }
+    }
+
+    /// Adds a command that runs in `folder`.
+    pub fn add(&mut self, folder: &Path, command_line: &[impl AsRef<OsStr>]) {
+        self.script.extend(b"(cd ");
+        self.script.extend(quote(folder));
+        self.script.extend(b" && exec");
+        for word in command_line {
+            self.script.push(b' ');
+            self.script.extend(quote(word));
+        }
+        self.script.extend(b") || code=$?\n");
+    }
+
+    fn script(&self) -> Vec<u8> {
+        [&self.script[..], b"exit $code\n"].concat()
+    }
+}
+
+/// `text` as one word that the shell takes literally.
+fn quote(text: impl AsRef<OsStr>) -> Vec<u8> {
+    let pieces: Vec<_> = text
+        .as_ref()
+        .as_encoded_bytes()
+        .split(|&byte| byte == b'\'')
+        .collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+fn assignment(name: &str, value: impl AsRef<OsStr>) -> Vec<u8> {
+    [name.as_bytes(), b"=", &quote(value), b"\n"].concat()
+}
+
+/// All that a boot needs, downloaded.
+pub struct Guest {
+    nic: Nic,
+    qemu: PathBuf,
+    busybox: PathBuf,
+    kernel: KernelTree,
+}
+
+impl Guest {
+    pub fn prepare(machine: Machine) -> Result<Self> {
+        Ok(Self {
+            nic: machine.nic,
+            qemu: parts::qemu()?,
+            busybox: parts::busybox()?,
+            kernel: KernelTree::get(machine.kernel)?,
+        })
+    }
+
+    /// Boots, runs `job` with its output on ours, and returns its exit code.
+    pub fn run(&self, job: &Job, limit: Duration) -> Result<u8> {
+        let folder = parts::cache()?.join(format!("guest-{}", process::id()));
+        fs::create_dir_all(&folder)?;
+        let fragments = [
+            ("settings", &self.settings(limit)[..]),
+            ("job", &job.script()),
+        ];
+        fs::write(
+            folder.join("initramfs"),
+            initramfs::build(&self.busybox, &self.kernel, &fragments)?,
+        )?;
+
+        let qemu = self.command(&folder)?.spawn().context("starting QEMU")?;
+        let outcome = follow(qemu, limit);
+
+        // When all went well, only a kernel warning's stack trace makes the console worth reading.
+        let read = |name| {
+            String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned()
+        };
+        let console = read("console");
+        if outcome.is_err() || console.contains("Call Trace:") {
+            announce(format!(
+                "QEMU and the guest's kernel said:\n{}{console}",
+                read("qemu-errors")
+            ));
+        }
+        fs::remove_dir_all(&folder)?;
+        outcome
+    }
+
+    fn settings(&self, limit: Duration) -> Vec<u8> {
+        let driver = match self.nic {
+            Nic::Igb => "igb",
+            Nic::Virtio => "virtio_net",
+        };
+        [
+            assignment("MODULES", self.kernel.modules()),
+            assignment("NICS", NICS.map(|(mac, _)| mac).join(",")),
+            assignment("DRIVER", driver),
+            assignment("LIMIT", limit.as_secs().to_string()),
+            assignment("END_MARK", END_MARK),
+        ]
+        .concat()
+    }
+
+    fn command(&self, folder: &Path) -> Result<Command> {
+        let libraries =
+            ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|part| self.qemu.join(part));
+        let mut qemu = Command::new(self.qemu.join("usr/bin/qemu-system-x86_64"));
+        qemu.env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
+            .env("LD_LIBRARY_PATH", env::join_paths(libraries)?);
+        qemu.current_dir(folder)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped());
+        qemu.stderr(fs::File::create(folder.join("qemu-errors"))?);
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            qemu.arg("-L").arg(self.qemu.join(firmware));
+        }
+        qemu.arg("-kernel").arg(self.kernel.image()).args([
+            "-initrd",
+            "initramfs",
+            "-append",
+            KERNEL_ARGUMENTS,
+        ]);
+        qemu.args(hardware(self.nic).split_whitespace());
+        Ok(qemu)
+    }
+}
+
+/// QEMU's options for the machine. It is always emulated: `/dev/kvm` may exist and not work.
+fn hardware(nic: Nic) -> String {
+    let device = match nic {
+        Nic::Igb => "igb",
+        // Without `iommu_platform`, virtio-net refuses zero-copy.
+        Nic::Virtio => "virtio-net-pci,disable-legacy=on,iommu_platform=on",
+    };
+    let mut options = String::from(
+        "-nodefaults -no-user-config -no-reboot -display none -serial file:console -serial stdio
+         -machine q35 -accel tcg -cpu max -smp 4,sockets=2 -m 2G
+         -fsdev local,id=host,path=/,readonly=on,security_model=none,multidevs=remap
+         -device virtio-9p-pci,bus=pcie.0,fsdev=host,mount_tag=host",
+    );
+    for (mac, node) in NICS {
+        let (first_cpu, last_cpu, bus) = (2 * node, 2 * node + 1, 64 * (node + 1));
+        // Each node has its memory, two CPUs, and a PCI bridge with a NIC. The hub joins the NICs to
+        // each other and to nothing else.
+        options += &format!(
+            " -object memory-backend-ram,id=memory{node},size=1G
+              -numa node,nodeid={node},memdev=memory{node},cpus={first_cpu}-{last_cpu}
+              -device pxb-pcie,id=bridge{node},bus=pcie.0,bus_nr={bus},numa_node={node}
+              -device pcie-root-port,id=slot{node},bus=bridge{node},chassis={bus}
+              -netdev hubport,id=cable{node},hubid=0
+              -device {device},bus=slot{node},netdev=cable{node},mac={mac},romfile="
+        );
+    }
+    options
+}
+
+/// Relays the guest's output until the job ends or `limit` passes, and then ends QEMU.
+fn follow(mut qemu: Child, limit: Duration) -> Result<u8> {
+    let output = BufReader::new(qemu.stdout.take().expect("the output is piped"));
+    let (sender, receiver) = mpsc::channel();
+    let relay = thread::spawn(move || sender.send(relay(output, io::stdout())));
+    let outcome = receiver.recv_timeout(limit);
+    qemu.kill()?;
+    qemu.wait()?;
+    let _ = relay.join();
+    match outcome {
+        Ok(Ok(Some(code))) => Ok(code),
+        Ok(Err(error)) => Err(error).context("relaying the guest's output"),
+        Ok(Ok(None)) | Err(RecvTimeoutError::Disconnected) => {
+            Err(anyhow!("the guest stopped before its job ended"))
+        }
+        Err(RecvTimeoutError::Timeout) => Err(anyhow!(
+            "the guest was stopped after {} s (--limit allows more)",
+            limit.as_secs()
+        )),
+    }
+}
+
+/// Copies all that comes before the end mark, and returns the exit code after it.
+fn relay(mut from: impl BufRead, mut to: impl Write) -> io::Result<Option<u8>> {
+    let mut line = Vec::new();
+    while from.read_until(b'\n', &mut line)? > 0 {
+        let mark = line
+            .windows(END_MARK.len())
+            .position(|window| window == END_MARK.as_bytes());
+        to.write_all(&line[..mark.unwrap_or(line.len())])?;
+        to.flush()?;
+        if let Some(mark) = mark {
+            return Ok(String::from_utf8_lossy(&line[mark + END_MARK.len()..])
+                .trim()
+                .parse()
+                .ok());
+        }
+        line.clear();
+    }
+    Ok(None)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_stay_text_and_a_failure_outlasts_later_commands() {
+        let awkward = "it's $HOME; `id` \\ \"x\"\n*";
+        let mut job = Job::new();
+        job.add(Path::new("/"), &["sh", "-c", "exit 7"]);
+        job.add(Path::new("/"), &["printf", "%s", awkward]);
+        let script = String::from_utf8(job.script()).unwrap();
+        let output = Command::new("sh").args(["-c", &script]).output().unwrap();
+        assert_eq!(
+            (output.status.code(), &output.stdout[..]),
+            (Some(7), awkward.as_bytes())
+        );
+    }
+
+    #[test]
+    fn only_the_end_mark_gives_an_exit_code() {
+        let mut shown = Vec::new();
+        let output = format!("one\nno newline{END_MARK}3\n");
+        assert_eq!(relay(output.as_bytes(), &mut shown).unwrap(), Some(3));
+        assert_eq!(shown, b"one\nno newline");
+        assert_eq!(relay(&b"cut short\n"[..], io::sink()).unwrap(), None);
+    }
+}
