@@ -39,7 +39,6 @@ pub(crate) mod ipv4 {
     pub const TOTAL_LEN: usize = 4;
     pub const FRAGMENT: usize = 8;
     pub const TTL: usize = 10;
-    pub const PROTOCOL: usize = 11;
     pub const CHECKSUM: usize = 12;
     pub const SOURCE: usize = 14;
     pub const DESTINATION: usize = 18;

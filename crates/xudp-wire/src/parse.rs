@@ -50,9 +50,15 @@ impl core::error::Error for Malformed {}
 ///
 /// Methods that take a frame expect the one that was parsed. With another they give meaningless
 /// results, but do not panic.
+// At 16 bytes or less, rustc would pack the fields into registers to return them, and the shifts
+// would outlive inlining.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parsed {
-    payload_len: u16,
+    /// The sum of the pseudo-header and the UDP header. It holds the protocol, so it is never 0.
+    pub(crate) header_sum: Sum,
+    /// The UDP checksum's wire bytes.
+    pub(crate) checksum: u16,
+    payload_len: u32,
     vlan: u16,
     layout: Layout,
     traffic_class: u8,
@@ -66,19 +72,23 @@ pub struct Parsed {
 /// judged, and the MAC addresses are not even read.
 #[inline(always)]
 pub fn parse(frame: &[u8]) -> Result<Parsed, Malformed> {
+    const IPV4: u16 = ipv4::ETHERTYPE.to_be();
+    const IPV6: u16 = ipv6::ETHERTYPE.to_be();
+    const VLAN: u16 = ETHERTYPE_VLAN.to_be();
+
     let Some(start) = frame.first_chunk::<{ Layout::Ipv4 as usize }>() else {
         return refuse(Malformed::Truncated);
     };
     let rest = &frame[MACS_LEN..];
-    match u16::from_be_bytes(get(start, MACS_LEN)) {
-        ipv4::ETHERTYPE => parse_ipv4(rest, None),
-        ipv6::ETHERTYPE => parse_ipv6(rest, None),
-        ETHERTYPE_VLAN => {
+    match u16::from_ne_bytes(get(start, MACS_LEN)) {
+        IPV4 => parse_ipv4(rest, None),
+        IPV6 => parse_ipv6(rest, None),
+        VLAN => {
             rare();
             let vlan = u16::from_be_bytes(get(start, MACS_LEN + ETHERTYPE_LEN)) & 0x0FFF;
-            match u16::from_be_bytes(get(start, MACS_LEN + TAG_LEN)) {
-                ipv4::ETHERTYPE => parse_ipv4(&rest[TAG_LEN..], Some(vlan)),
-                ipv6::ETHERTYPE => parse_ipv6(&rest[TAG_LEN..], Some(vlan)),
+            match u16::from_ne_bytes(get(start, MACS_LEN + TAG_LEN)) {
+                IPV4 => parse_ipv4(&rest[TAG_LEN..], Some(vlan)),
+                IPV6 => parse_ipv6(&rest[TAG_LEN..], Some(vlan)),
                 _ => refuse(Malformed::NotIp),
             }
         }
@@ -96,7 +106,9 @@ fn refuse(reason: Malformed) -> Result<Parsed, Malformed> {
 #[inline(always)]
 fn parse_ipv4(rest: &[u8], vlan: Option<u16>) -> Result<Parsed, Malformed> {
     /// The more-fragments flag and the offset. Linux ignores the reserved flag.
-    const FRAGMENTED: u16 = 0x3FFF;
+    const FRAGMENTED: u32 = u32::from_ne_bytes([0x3F, 0xFF, 0, 0]);
+    const PROTOCOL: u32 = u32::from_ne_bytes([0, 0, 0, 0xFF]);
+    const UDP: u32 = u32::from_ne_bytes([0, 0, 0, PROTOCOL_UDP]);
 
     let Some(headers): Option<&Ipv4Headers> = rest.first_chunk() else {
         return refuse(Malformed::Truncated);
@@ -107,22 +119,26 @@ fn parse_ipv4(rest: &[u8], vlan: Option<u16>) -> Result<Parsed, Malformed> {
     if !Sum::of::<{ ipv4::LEN }>(&get(headers, ipv4::VERSION)).is_zero() {
         return refuse(Malformed::IpChecksum);
     }
-    if u16::from_be_bytes(get(headers, ipv4::FRAGMENT)) & FRAGMENTED != 0 {
-        return refuse(Malformed::Fragment);
+    let control = u32::from_ne_bytes(get(headers, ipv4::FRAGMENT));
+    if control & (FRAGMENTED | PROTOCOL) != UDP {
+        return refuse(match control & FRAGMENTED {
+            0 => Malformed::NotUdp,
+            _ => Malformed::Fragment,
+        });
     }
-    if headers[ipv4::PROTOCOL] != PROTOCOL_UDP {
-        return refuse(Malformed::NotUdp);
-    }
-    let total_len = usize::from(u16::from_be_bytes(get(headers, ipv4::TOTAL_LEN)));
-    if total_len > rest.len() - ETHERTYPE_LEN {
+    let total_len = length(headers, ipv4::TOTAL_LEN);
+    if total_len + ETHERTYPE_LEN > rest.len() {
         return refuse(Malformed::Truncated);
     }
-    let udp_len = u16::from_be_bytes(get(headers, ipv4::UDP + udp::LENGTH));
-    if usize::from(udp_len) < UDP_LEN || usize::from(udp_len) + ipv4::LEN > total_len {
+    let udp_len = length(headers, ipv4::UDP + udp::LENGTH);
+    if udp_len < UDP_LEN || udp_len + ipv4::LEN > total_len {
         return refuse(Malformed::UdpLength);
     }
+    let word = |at| Sum(u64::from_ne_bytes(get(headers, at)));
     Ok(Parsed {
-        payload_len: udp_len - UDP_LEN as u16,
+        header_sum: protocol_and(udp_len) + word(ipv4::SOURCE) + word(ipv4::UDP),
+        checksum: u16::from_ne_bytes(get(headers, ipv4::UDP + udp::CHECKSUM)),
+        payload_len: (udp_len - UDP_LEN) as u32,
         vlan: vlan.unwrap_or(0),
         layout: Layout::new(false, vlan.is_some()),
         traffic_class: headers[ipv4::TOS],
@@ -142,26 +158,40 @@ fn parse_ipv6(rest: &[u8], vlan: Option<u16>) -> Result<Parsed, Malformed> {
     if headers[ipv6::NEXT_HEADER] != PROTOCOL_UDP {
         return refuse(Malformed::NotUdp);
     }
-    let ip_payload_len = u16::from_be_bytes(get(headers, ipv6::PAYLOAD_LEN));
-    if usize::from(ip_payload_len) > rest.len() - ipv6::UDP {
+    let ip_payload_len = length(headers, ipv6::PAYLOAD_LEN);
+    if ip_payload_len + ipv6::UDP > rest.len() {
         return refuse(Malformed::Truncated);
     }
-    let mut udp_len = u16::from_be_bytes(get(headers, ipv6::UDP + udp::LENGTH));
+    let mut udp_len = length(headers, ipv6::UDP + udp::LENGTH);
     if udp_len == 0 {
         // Meant for jumbograms, but Linux reads it as "the whole packet" at any size.
         rare();
         udp_len = ip_payload_len;
     }
-    if usize::from(udp_len) < UDP_LEN || udp_len > ip_payload_len {
+    if udp_len < UDP_LEN || udp_len > ip_payload_len {
         return refuse(Malformed::UdpLength);
     }
     Ok(Parsed {
-        payload_len: udp_len - UDP_LEN as u16,
+        header_sum: protocol_and(udp_len).plus::<32>(&get(headers, ipv6::SOURCE))
+            + Sum(u64::from_ne_bytes(get(headers, ipv6::UDP))),
+        checksum: u16::from_ne_bytes(get(headers, ipv6::UDP + udp::CHECKSUM)),
+        payload_len: (udp_len - UDP_LEN) as u32,
         vlan: vlan.unwrap_or(0),
         layout: Layout::new(true, vlan.is_some()),
         traffic_class: (u16::from_be_bytes(get(headers, ipv6::VERSION)) >> 4) as u8,
         hop_limit: headers[ipv6::HOP_LIMIT],
     })
+}
+
+#[inline(always)]
+fn length<const LEN: usize>(headers: &[u8; LEN], at: usize) -> usize {
+    u16::from_be_bytes(get(headers, at)).into()
+}
+
+/// The pseudo-header without its addresses.
+#[inline(always)]
+fn protocol_and(udp_len: usize) -> Sum {
+    Sum(u64::from(u16::from(PROTOCOL_UDP).to_be()) + u64::from((udp_len as u16).to_be()))
 }
 
 impl Parsed {
@@ -174,7 +204,7 @@ impl Parsed {
     /// The payload's length, without padding or trailing bytes.
     #[inline]
     pub fn payload_len(&self) -> usize {
-        self.payload_len.into()
+        self.payload_len as usize
     }
 
     /// Whether the datagram came over IPv6.
@@ -261,7 +291,7 @@ impl Parsed {
     }
 
     #[inline(always)]
-    pub(crate) fn headers<'a>(&self, frame: &'a [u8]) -> Option<Headers<'a>> {
+    fn headers<'a>(&self, frame: &'a [u8]) -> Option<Headers<'a>> {
         let headers = frame.get(..self.payload_start())?;
         if self.is_ipv6() {
             headers.last_chunk().map(Headers::Ipv6)

@@ -31,8 +31,8 @@ pub struct Flow {
 }
 
 /// One flow's headers, with the sums of what never changes in them.
-// The fields hold wire bytes as whole words, and not as one array: a template is often used right
-// after it was made, and a load that spans two recent stores waits until both reach the cache.
+// The fields hold wire bytes as whole words, not as one array, so that a template that is used
+// right after it was made can stay in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Template {
     /// The frame's first 16 bytes: the MAC addresses, then the tag or else `lead`.
@@ -55,36 +55,36 @@ impl Template {
     /// Prepares the headers of `flow`.
     #[inline]
     pub fn new(flow: &Flow) -> Self {
-        const DONT_FRAGMENT: u32 = 0x4000;
+        const DONT_FRAGMENT: u16 = 0x4000;
 
         let Flow {
             source,
             destination,
             ..
         } = *flow;
-        let pair = |first: u16, second: u16| (u32::from(first) << 16 | u32::from(second)).to_be();
-        let traffic_class = u16::from(flow.traffic_class);
+        // Each part is swapped alone, which the compiler turns into a shift or a constant.
+        let wire = |value: u16, shift: u32| (u32::from(value) << shift).to_be();
+        let (traffic_class, hop_limit) = (flow.traffic_class.into(), flow.hop_limit.into());
         let is_ipv6 = !destination.is_ipv4();
 
         let (lead, control, addresses, address_sum, ip_sum);
         if is_ipv6 {
-            lead = pair(ipv6::ETHERTYPE, 6 << 12 | traffic_class << 4);
-            control = u32::from_ne_bytes([0, 0, PROTOCOL_UDP, flow.hop_limit]);
+            lead = wire(ipv6::ETHERTYPE, 16) | wire(6, 12) | wire(traffic_class, 4);
+            control = wire(PROTOCOL_UDP.into(), 8) | wire(hop_limit, 0);
             addresses = [source.high, source.low, destination.high, destination.low];
-            address_sum = Sum::ZERO.plus_words(addresses).narrow();
+            address_sum =
+                (Sum(source.high) + Sum(source.low) + Sum(destination.high) + Sum(destination.low))
+                    .narrow();
             ip_sum = 0;
         } else {
-            let version = u16::from(ipv4::PLAIN) << 8 | traffic_class;
-            let flags = u32::from(flow.dont_fragment) * DONT_FRAGMENT;
+            let version = wire(ipv4::PLAIN.into(), 8) | wire(traffic_class, 0);
+            let flags = u32::from(flow.dont_fragment) * wire(DONT_FRAGMENT, 16);
             let (from, to) = (second_half(source.low), second_half(destination.low));
-            lead = pair(ipv4::ETHERTYPE, version);
-            control = pair(
-                flags as u16,
-                u16::from_be_bytes([flow.hop_limit, PROTOCOL_UDP]),
-            );
+            lead = wire(ipv4::ETHERTYPE, 16) | version;
+            control = flags | wire(hop_limit, 8) | wire(PROTOCOL_UDP.into(), 0);
             addresses = [join(from, to), 0, 0, 0];
             address_sum = u64::from(from) + u64::from(to);
-            ip_sum = address_sum + u64::from(version.to_be()) + u64::from(control);
+            ip_sum = address_sum + u64::from(version) + u64::from(control);
         }
 
         let mut ports = [0; 4];
@@ -99,7 +99,9 @@ impl Template {
         let mut macs = [0; 8];
         put(&mut macs, 0, flow.destination_mac);
         put::<2, _>(&mut macs, 6, get(&flow.source_mac, 0));
-        let behind_macs = flow.vlan.map_or(lead, |tag| pair(ETHERTYPE_VLAN, tag));
+        let behind_macs = flow
+            .vlan
+            .map_or(lead, |tag| wire(ETHERTYPE_VLAN, 16) | wire(tag, 0));
 
         Self {
             link: [
@@ -189,7 +191,7 @@ impl Template {
     #[inline(always)]
     fn write_ipv4(&self, headers: &mut Ipv4Headers, total_len: u16, id: u16) {
         let len_and_id = (u32::from(total_len) << 16 | u32::from(id)).to_be();
-        let checksum = !Sum(self.ip_sum + u64::from(len_and_id)).fold();
+        let checksum = Sum(self.ip_sum + u64::from(len_and_id)).narrow_checksum();
         put(headers, 0, self.lead.to_ne_bytes());
         put(headers, ipv4::TOTAL_LEN, len_and_id.to_ne_bytes());
         put(headers, ipv4::FRAGMENT, self.control.to_ne_bytes());

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::checksum::{self, Sum};
-use crate::layout::{Headers, PROTOCOL_UDP, UDP_LEN, get, ipv4, ipv6, rare, udp};
+use crate::layout::{UDP_LEN, rare};
 use crate::parse::Parsed;
 
 /// The UDP checksum is wrong, or missing on IPv6.
@@ -46,37 +46,6 @@ impl From<Sum> for PayloadSum {
     }
 }
 
-/// What the headers put into the UDP checksum.
-#[derive(Clone, Copy)]
-struct Covered {
-    /// The pseudo-header and the UDP header.
-    sum: Sum,
-    udp_header: [u8; UDP_LEN],
-}
-
-impl Covered {
-    #[inline(always)]
-    fn checksum(self) -> u16 {
-        u16::from_ne_bytes(get(&self.udp_header, udp::CHECKSUM))
-    }
-
-    #[inline(always)]
-    fn check(self, payload: Sum, accept_partial: bool) -> Result<PayloadSum, BadChecksum> {
-        if (self.sum + payload).is_zero() {
-            return Ok(PayloadSum {
-                complement: self.sum.0,
-            });
-        }
-        rare();
-        let pseudo_header = self.sum - Sum::of(&self.udp_header);
-        if accept_partial && self.checksum() == pseudo_header.fold() {
-            Ok(payload.into())
-        } else {
-            Err(BadChecksum)
-        }
-    }
-}
-
 impl Parsed {
     /// Checks the UDP checksum. A zero, which means none, passes on IPv4 and fails on IPv6.
     ///
@@ -86,11 +55,11 @@ impl Parsed {
     /// The payload's sum is known afterwards, unless the datagram had no checksum.
     #[inline(always)]
     pub fn verify(&self, frame: &[u8], accept_partial: bool) -> Result<PayloadSum, BadChecksum> {
-        let (covered, payload) = self.split(frame)?;
-        if covered.checksum() == 0 {
+        let (headers, payload) = self.split(frame)?;
+        if self.checksum == 0 {
             return self.without_checksum();
         }
-        covered.check(checksum::sum(payload), accept_partial)
+        self.check(headers, checksum::sum(payload), accept_partial)
     }
 
     /// Copies as much of the payload as fits into `out`, checks all of it as
@@ -104,15 +73,15 @@ impl Parsed {
         out: &mut [u8],
         accept_partial: bool,
     ) -> Result<usize, BadChecksum> {
-        let (covered, payload) = self.split(frame)?;
+        let (headers, payload) = self.split(frame)?;
         let (copied, sum) = match out.get_mut(..payload.len()) {
             Some(out) => (out.len(), checksum::copy_and_sum(out, payload)),
             None => (out.len(), copy_part_and_sum_all(out, payload)),
         };
-        if covered.checksum() == 0 {
+        if self.checksum == 0 {
             self.without_checksum()?;
         } else {
-            covered.check(sum, accept_partial)?;
+            self.check(headers, sum, accept_partial)?;
         }
         Ok(copied)
     }
@@ -128,25 +97,35 @@ impl Parsed {
     }
 
     #[inline(always)]
-    fn split<'a>(&self, frame: &'a [u8]) -> Result<(Covered, &'a [u8]), BadChecksum> {
-        let payload = frame.get(self.payload_start()..self.payload_start() + self.payload_len());
-        let (Some(payload), Some(headers)) = (payload, self.headers(frame)) else {
+    fn check(
+        &self,
+        headers: &[u8],
+        payload: Sum,
+        accept_partial: bool,
+    ) -> Result<PayloadSum, BadChecksum> {
+        if (self.header_sum + payload).is_zero() {
+            return Ok(PayloadSum {
+                complement: self.header_sum.0,
+            });
+        }
+        rare();
+        let udp_header = headers.last_chunk::<UDP_LEN>().ok_or(BadChecksum)?;
+        let pseudo_header = self.header_sum - Sum::of(udp_header);
+        if accept_partial && self.checksum == pseudo_header.fold() {
+            Ok(payload.into())
+        } else {
+            Err(BadChecksum)
+        }
+    }
+
+    #[inline(always)]
+    fn split<'a>(&self, frame: &'a [u8]) -> Result<(&'a [u8], &'a [u8]), BadChecksum> {
+        let start = self.payload_start();
+        let Some(datagram) = frame.get(..start + self.payload_len()) else {
             rare();
             return Err(BadChecksum);
         };
-        let rest = Sum::of_number((usize::from(PROTOCOL_UDP) + UDP_LEN + payload.len()) as u32);
-        // The addresses lie right in front of the UDP header.
-        let covered = match headers {
-            Headers::Ipv4(headers) => Covered {
-                sum: rest.plus::<16>(&get(headers, ipv4::SOURCE)),
-                udp_header: get(headers, ipv4::UDP),
-            },
-            Headers::Ipv6(headers) => Covered {
-                sum: rest.plus::<40>(&get(headers, ipv6::SOURCE)),
-                udp_header: get(headers, ipv6::UDP),
-            },
-        };
-        Ok((covered, payload))
+        Ok(datagram.split_at(start))
     }
 }
 

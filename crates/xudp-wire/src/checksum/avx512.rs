@@ -5,7 +5,7 @@
 
 use core::arch::x86_64::*;
 
-use crate::checksum::Sum;
+use crate::checksum::{Sum, portable};
 
 const WIDTH: usize = 64;
 
@@ -58,23 +58,36 @@ pub(in crate::checksum) fn sum(bytes: &[u8]) -> Sum {
 #[target_feature(enable = "avx512f,avx512bw,bmi2")]
 pub(in crate::checksum) fn copy_and_sum(dst: &mut [u8], src: &[u8]) -> Sum {
     let len = dst.len().min(src.len());
+    if len < WIDTH {
+        return portable::copy_and_sum(dst, src);
+    }
     let (dst, src) = (&mut dst[..len], &src[..len]);
     // Only one side can be aligned, and a store across two lines costs more than a load.
     let head_len = head_len(dst);
-    let (dst_head, dst_body) = dst.split_at_mut(head_len);
     let (src_head, src_body) = src.split_at(head_len);
-    let (dst_vectors, dst_tail) = dst_body.as_chunks_mut();
+    let (dst_vectors, _) = dst[head_len..].as_chunks_mut();
     let (src_vectors, src_tail) = src_body.as_chunks();
 
-    let (head, tail) = (load_part(src_head), load_part(src_tail));
-    store_part(dst_head, head);
-    let mut lanes = Lanes::of(head).add(Lanes::of(tail));
-    for (dst, src) in dst_vectors.iter_mut().zip(src_vectors) {
+    let mut lanes = Lanes::of(load_part(src_head)).add(Lanes::of(load_part(src_tail)));
+    let mut copy = |dst, src| {
         let vector = load(src);
         store(dst, vector);
         lanes = lanes.add(Lanes::of(vector));
+    };
+    // Two a turn: with one, the compiler splits the loop into a `memcpy` and a second pass.
+    let (dst_pairs, dst_odd) = dst_vectors.as_chunks_mut();
+    let (src_pairs, src_odd) = src_vectors.as_chunks();
+    for ([dst_a, dst_b], [src_a, src_b]) in dst_pairs.iter_mut().zip(src_pairs) {
+        copy(dst_a, src_a);
+        copy(dst_b, src_b);
     }
-    store_part(dst_tail, tail);
+    if let ([dst], [src]) = (dst_odd, src_odd) {
+        copy(dst, src);
+    }
+    // Both ends go as whole vectors that overlap the rest. Unlike masked stores, those can be
+    // forwarded to the loads that follow.
+    dst[..WIDTH].copy_from_slice(&src[..WIDTH]);
+    dst[len - WIDTH..].copy_from_slice(&src[len - WIDTH..]);
     lanes.total()
 }
 
@@ -106,14 +119,4 @@ fn load_part(bytes: &[u8]) -> __m512i {
     // SAFETY: the mask has at most the first `bytes.len()` bits set. The other bytes are not
     // accessed, and cannot fault.
     unsafe { _mm512_maskz_loadu_epi8(mask, bytes.as_ptr().cast()) }
-}
-
-/// Stores the start of a vector.
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw,bmi2")]
-fn store_part(bytes: &mut [u8], vector: __m512i) {
-    let mask = _bzhi_u64(u64::MAX, bytes.len() as u32);
-    // SAFETY: the mask has at most the first `bytes.len()` bits set. The other bytes are not
-    // accessed, and cannot fault.
-    unsafe { _mm512_mask_storeu_epi8(bytes.as_mut_ptr().cast(), mask, vector) }
 }

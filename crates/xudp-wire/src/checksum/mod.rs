@@ -25,6 +25,8 @@ use portable as long;
 
 mod portable;
 mod short;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub use value::Sum;

@@ -3,7 +3,7 @@
 //! An input of `N` to `2 * N` bytes is read as its first `N` and its last `N`, and the bytes that
 //! both cover are masked out of the last.
 
-use super::Sum;
+use super::value::{CarryChain, Sum};
 use crate::layout::get;
 
 /// Any window into this is some zeros, then ones.
@@ -65,8 +65,13 @@ fn sum_ends<const N: usize>(bytes: &[u8]) -> Sum {
     let fresh = if N == 4 {
         Sum((u32::from_ne_bytes(get(&last, 0)) & u32::from_ne_bytes(get(&mask, 0))).into())
     } else {
-        let word = |bytes, index| u64::from_ne_bytes(get(bytes, 8 * index));
-        Sum::ZERO.plus_words((0..N / 8).map(|index| word(&last, index) & word(&mask, index)))
+        let mut chain = CarryChain::new(Sum::ZERO);
+        for at in 0..N / 8 {
+            chain.add(
+                u64::from_ne_bytes(get(&last, 8 * at)) & u64::from_ne_bytes(get(&mask, 8 * at)),
+            );
+        }
+        chain.finish()
     };
     // `last` starts at `len - N`, and `N` is even.
     fresh.at_offset(len).plus(&first)
@@ -85,13 +90,13 @@ fn copy_ends<const N: usize>(dst: &mut [u8], src: &[u8]) -> Sum {
 /// `bytes` is at most 3 long.
 #[inline(always)]
 fn sum_tiny(bytes: &[u8]) -> Sum {
-    let word = match *bytes {
-        [] => [0; 4],
-        [a] => [a, 0, 0, 0],
-        [a, b] => [a, b, 0, 0],
-        [a, b, c, ..] => [a, b, c, 0],
-    };
-    Sum::of(&word)
+    let word = |first, second| u64::from(u16::from_ne_bytes([first, second]));
+    Sum(match *bytes {
+        [] => 0,
+        [a] => word(a, 0),
+        [a, b] => word(a, b),
+        [a, b, c, ..] => word(a, b) + word(c, 0),
+    })
 }
 
 #[inline(always)]

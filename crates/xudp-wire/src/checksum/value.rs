@@ -12,6 +12,8 @@ use core::ops::{Add, AddAssign, Neg, Sub, SubAssign};
 pub struct Sum(pub(crate) u64);
 
 const MODULUS: u64 = 0xFFFF;
+/// The inverse of [`MODULUS`] in 64 bits: −0x0001_0001_0001_0001.
+const INVERSE: u64 = (u64::MAX / MODULUS).wrapping_neg();
 
 impl Sum {
     /// The sum of no bytes.
@@ -35,8 +37,9 @@ impl Sum {
     /// Whether the sum is zero, as it is over bytes that include their correct checksum.
     #[inline]
     pub(crate) fn is_zero(self) -> bool {
-        // This compiles to one multiplication and a comparison, which is less than a fold.
-        self.0.is_multiple_of(MODULUS)
+        // Multiplying by the inverse divides the multiples exactly. Being one-to-one, it maps all
+        // other numbers above those quotients.
+        self.0.wrapping_mul(INVERSE) <= u64::MAX / MODULUS
     }
 
     /// The checksum with 0xFFFF in place of 0, as UDP sends it.
@@ -45,17 +48,18 @@ impl Sum {
         !((self.0 % MODULUS) as u16)
     }
 
+    /// `!self.fold()` in two instructions, for a sum from 1 to 2⁴⁸ − 1.
+    #[inline]
+    pub(crate) fn narrow_checksum(self) -> u16 {
+        // For a sum 0xFFFF·q + r the product is q − r·0x0001_0001_0001_0001. That has !r in its top
+        // 16 bits, or 0 if r is 0, and q is too small to reach them.
+        (self.0.wrapping_mul(INVERSE) >> 48) as u16
+    }
+
     /// The same sum in 33 bits.
     #[inline]
     pub(crate) fn narrow(self) -> u64 {
         (self.0 >> 32) + (self.0 & 0xFFFF_FFFF)
-    }
-
-    /// The sum of `number`'s big-endian bytes.
-    #[inline]
-    pub(crate) fn of_number(number: u32) -> Self {
-        // Times 256 is a byte swap, modulo 0xFFFF.
-        Self(u64::from(number) << if cfg!(target_endian = "little") { 8 } else { 0 })
     }
 
     /// The sum of a few bytes. `N` is a multiple of 4.
@@ -69,30 +73,47 @@ impl Sum {
     pub(crate) fn plus<const N: usize>(self, bytes: &[u8; N]) -> Self {
         const { assert!(N.is_multiple_of(4)) };
         let (words, rest) = bytes.as_chunks();
-        let rest = rest
-            .first_chunk()
-            .map(|half| u32::from_ne_bytes(*half).into());
-        self.plus_words(
-            words
-                .iter()
-                .map(|word| u64::from_ne_bytes(*word))
-                .chain(rest),
-        )
+        let mut chain = CarryChain::new(self);
+        for word in words {
+            chain.add(u64::from_ne_bytes(*word));
+        }
+        if let Some(half) = rest.first_chunk() {
+            chain.add(u32::from_ne_bytes(*half).into());
+        }
+        chain.finish()
+    }
+}
+
+/// Adds words with one add-with-carry instruction each.
+pub(crate) struct CarryChain {
+    sum: u64,
+    carry: bool,
+}
+
+impl CarryChain {
+    #[inline(always)]
+    pub fn new(start: Sum) -> Self {
+        Self {
+            sum: start.0,
+            carry: false,
+        }
     }
 
-    /// Adds a few words in one chain of add-with-carry instructions.
     #[inline(always)]
-    pub(crate) fn plus_words(self, words: impl IntoIterator<Item = u64>) -> Self {
-        let (sum, carry) = words
-            .into_iter()
-            .fold((self.0, false), |(sum, carry), word| {
-                let (sum, first) = sum.overflowing_add(word);
-                let (sum, second) = sum.overflowing_add(carry.into());
-                (sum, first | second)
-            });
-        // All ones with a carry can only follow from all ones with a carry, and the chain starts
+    pub fn add(&mut self, word: u64) {
+        let (sum, first) = self.sum.overflowing_add(word);
+        let (sum, second) = sum.overflowing_add(self.carry.into());
+        *self = Self {
+            sum,
+            carry: first | second,
+        };
+    }
+
+    #[inline(always)]
+    pub fn finish(self) -> Sum {
+        // All ones with a carry can only follow from all ones with a carry, and a chain starts
         // without one: this cannot overflow.
-        Self(sum + u64::from(carry))
+        Sum(self.sum + u64::from(self.carry))
     }
 }
 

@@ -3,9 +3,9 @@
 #![allow(unsafe_code)]
 
 #[path = "avx2.rs"]
-pub(super) mod avx2;
+mod avx2;
 #[path = "avx512.rs"]
-pub(super) mod avx512;
+mod avx512;
 
 use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -34,12 +34,11 @@ macro_rules! cpu_has {
 fn detect() -> u8 {
     // VBMI2 is not used. It rules out Skylake and Cascade Lake, which slow their clock for
     // 512-bit instructions.
-    let choice = if cpu_has!("avx512f", "avx512bw", "bmi2", "avx512vbmi2") {
-        AVX512
-    } else if cpu_has!("avx2") {
-        AVX2
-    } else {
-        PORTABLE
+    let avx512 = cpu_has!("avx512f", "avx512bw", "bmi2", "avx512vbmi2");
+    let choice = match (avx512, cpu_has!("avx2")) {
+        (true, _) => AVX512,
+        (false, true) => AVX2,
+        (false, false) => PORTABLE,
     };
     CHOICE.store(choice, Relaxed);
     choice
@@ -91,4 +90,26 @@ fn first_sum(bytes: &[u8]) -> Sum {
 fn first_copy_and_sum(dst: &mut [u8], src: &[u8]) -> Sum {
     detect();
     copy_and_sum(dst, src)
+}
+
+/// Each implementation that this CPU can run, chosen or not.
+#[cfg(test)]
+pub(super) fn supported() -> impl Iterator<Item = super::tests::Implementation> {
+    macro_rules! implementation {
+        ($module:ident, $($feature:tt),+) => {
+            cpu_has!($($feature),+).then_some(super::tests::Implementation {
+                name: stringify!($module),
+                // SAFETY: handed out only if the CPU has the features.
+                sum: |bytes| unsafe { $module::sum(bytes) },
+                // SAFETY: handed out only if the CPU has the features.
+                copy_and_sum: |dst, src| unsafe { $module::copy_and_sum(dst, src) },
+            })
+        };
+    }
+    [
+        implementation!(avx2, "avx2"),
+        implementation!(avx512, "avx512f", "avx512bw", "bmi2"),
+    ]
+    .into_iter()
+    .flatten()
 }
