@@ -258,7 +258,7 @@ fn leaves_a_choice(rivals: &[Entry]) -> bool {
     let several_routers = |equals: &[Entry]| {
         equals
             .iter()
-            .filter(|route| route.hops.has_gateway && !route.selective)
+            .filter(|route| route.hops.gateway.is_some() && !route.selective)
             .count()
             > 1
     };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use libc::{
@@ -21,7 +21,7 @@ pub const MAX_ROUTES: usize = 100_000;
 pub(crate) const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub(crate) const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
-pub(crate) const RTA_VIA: u16 = 18;
+const RTA_VIA: u16 = 18;
 const RTA_NH_ID: u16 = 30;
 const RTNH_F_DEAD: u32 = 1;
 const RTM_GETNEXTHOP: u16 = 106;
@@ -53,7 +53,7 @@ pub(crate) struct Hops {
     /// The interfaces of the live next hops.
     pub interfaces: Vec<u32>,
     pub several: bool,
-    pub has_gateway: bool,
+    pub gateway: Option<IpAddr>,
     /// Covers the next-hop object, if the route uses one.
     digest: u64,
 }
@@ -66,6 +66,9 @@ pub(crate) struct Fib {
     /// There are more than `MAX_ROUTES`, and `entries` has only the local table.
     pub overfull: bool,
     pub broadcasts: Vec<Ipv4Addr>,
+    /// The IPv6 routers, sorted, if there are several: the kernel passes over a route while its
+    /// router does not answer.
+    pub rival_routers: Vec<IpAddr>,
     /// What the local table delivers to this host, sorted, with no prefix inside another.
     local: Vec<Prefix>,
 }
@@ -122,7 +125,19 @@ impl Fib {
         broadcasts.dedup();
         let mut local: Vec<_> = in_local_table(RTN_LOCAL).collect();
         local.dedup_by(|inner, outer| outer.contains(*inner));
+        let ipv6 = entries.iter().filter(|entry| entry.destination.is_v6);
+        let mut routers: Vec<_> = ipv6
+            .filter_map(|entry| Some((entry.hops.gateway?, &entry.hops.interfaces)))
+            .collect();
+        routers.sort_unstable();
+        routers.dedup();
+        let rival_routers = routers
+            .iter()
+            .filter(|_| routers.len() > 1)
+            .map(|&(ip, _)| ip)
+            .collect();
         Self {
+            rival_routers,
             entries,
             rules,
             overfull,
@@ -196,6 +211,14 @@ fn dump_routes<T>(
     Ok(items)
 }
 
+/// The router in the attributes of a route, which may be of the other family.
+pub(crate) fn gateway(attributes: Bytes<'_>) -> Option<IpAddr> {
+    attributes
+        .get(RTA_GATEWAY)
+        .or_else(|| Some(attributes.get(RTA_VIA)?.skip(2)))?
+        .ip()
+}
+
 fn destination(body: Bytes<'_>) -> Option<Prefix> {
     Prefix::parse(body.u8(0)?, body.skip(12).get(RTA_DST), body.u8(1)?)
 }
@@ -218,10 +241,7 @@ fn parse(body: Bytes<'_>, objects: &HashMap<u32, Hops>) -> Option<Entry> {
     } else {
         Hops {
             interfaces: attributes.get_u32(RTA_OIF).into_iter().collect(),
-            has_gateway: attributes
-                .get(RTA_GATEWAY)
-                .or(attributes.get(RTA_VIA))
-                .is_some(),
+            gateway: gateway(attributes),
             ..Hops::default()
         }
     };
@@ -264,7 +284,7 @@ fn dump_next_hops(netlink: &mut Netlink) -> io::Result<HashMap<u32, Hops>> {
         let hops = Hops {
             interfaces: attributes.get_u32(NHA_OIF).into_iter().collect(),
             several: members.len() > 1,
-            has_gateway: attributes.get(NHA_GATEWAY).is_some(),
+            gateway: attributes.get(NHA_GATEWAY).and_then(Bytes::ip),
             digest: body.digest_without(8, &[NHA_RES_GROUP]),
         };
         Some((attributes.get_u32(NHA_ID)?, hops, members))
@@ -277,7 +297,7 @@ fn dump_next_hops(netlink: &mut Netlink) -> io::Result<HashMap<u32, Hops>> {
     for (id, mut group, members) in groups {
         for member in members.iter().filter_map(|member| objects.get(member)) {
             group.interfaces.extend(&member.interfaces);
-            group.has_gateway |= member.has_gateway;
+            group.gateway = group.gateway.or(member.gateway);
             group.digest = digest((group.digest, member));
         }
         objects.insert(id, group);

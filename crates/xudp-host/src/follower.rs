@@ -124,7 +124,12 @@ impl Follower {
         let complete = self.events.drain(|event| match event.kind {
             RTM_NEWNEIGH | RTM_DELNEIGH => {
                 if let Some(update) = Update::parse(event.body, event.kind == RTM_DELNEIGH) {
-                    self.changes.neighbours |= self.snapshot.neighbours.apply(&update);
+                    let Snapshot {
+                        fib, neighbours, ..
+                    } = &mut self.snapshot;
+                    self.changes.routes |= fib.rival_routers.binary_search(&update.ip).is_ok()
+                        && !neighbours.stays_usable(&update);
+                    self.changes.neighbours |= neighbours.apply(&update);
                 }
             }
             // A request to a resolver daemon.
@@ -178,6 +183,7 @@ impl Follower {
         }
         if self.outdated.neighbours {
             self.changes.neighbours |= self.snapshot.neighbours.reload(&mut self.dumps)?;
+            self.changes.routes |= !self.snapshot.fib.rival_routers.is_empty();
             self.outdated.neighbours = false;
         }
         Ok(())

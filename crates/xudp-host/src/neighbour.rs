@@ -49,6 +49,7 @@ fn key(interface: u32, ip: IpAddr) -> Key {
 
 /// What one message says about one entry.
 pub(crate) struct Update {
+    pub ip: IpAddr,
     key: Key,
     /// `None` if the entry is gone or of no use.
     mac: Option<[u8; 6]>,
@@ -66,8 +67,10 @@ impl Update {
         let mac = attributes
             .get(NDA_LLADDR)
             .and_then(|mac| mac.0.try_into().ok());
+        let ip = attributes.get(NDA_DST)?.ip()?;
         Some(Self {
-            key: key(interface, attributes.get(NDA_DST)?.ip()?),
+            ip,
+            key: key(interface, ip),
             mac: mac.filter(|_| !deleted && state & USABLE != 0),
             stale: state & NUD_STALE != 0,
         })
@@ -81,6 +84,11 @@ impl Neighbours {
     #[inline]
     pub fn get(&self, interface: u32, ip: IpAddr) -> Option<&Neighbour> {
         self.0.get(&key(interface, ip))
+    }
+
+    /// Whether the entry is usable both before and after the update.
+    pub fn stays_usable(&self, update: &Update) -> bool {
+        update.mac.is_some() && self.0.contains_key(&update.key)
     }
 
     /// Returns whether it was a change. The table is copied only if a hardware address changed.

@@ -9,16 +9,15 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NlasIterator,
-};
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NlaBuffer};
 use netlink_sys::{Socket, SocketAddr};
 use nix::sys::socket::{setsockopt, sockopt};
 
 pub(crate) const INET: u8 = libc::AF_INET as u8;
 pub(crate) const INET6: u8 = libc::AF_INET6 as u8;
 
+const NLMSG_ERROR: u16 = libc::NLMSG_ERROR as u16;
+const NLMSG_DONE: u16 = libc::NLMSG_DONE as u16;
 const HEADER_LEN: usize = 16;
 /// Twice the most that the kernel packs into one datagram of a dump.
 const DATAGRAM_LEN: usize = 64 << 10;
@@ -68,15 +67,14 @@ impl<'a> Bytes<'a> {
     }
 
     pub fn attributes(self) -> impl Iterator<Item = (u16, Bytes<'a>)> {
-        NlasIterator::new(self.0)
-            .map_while(Result::ok)
-            .map(|attribute| {
-                let (kind, len) = (attribute.kind(), usize::from(attribute.length()));
-                (
-                    kind,
-                    Bytes(attribute.into_inner().get(4..len).unwrap_or_default()),
-                )
-            })
+        let mut rest = self;
+        std::iter::from_fn(move || {
+            // Checked first, because the parser would format an error.
+            rest.u8(0)?;
+            let attribute = NlaBuffer::new(rest.0).ok()?;
+            rest = rest.skip(usize::from(attribute.length()).next_multiple_of(4));
+            Some((attribute.kind_bare(), Bytes(attribute.value())))
+        })
     }
 
     pub fn get(self, wanted: u16) -> Option<Self> {
@@ -126,7 +124,8 @@ pub(crate) struct Message<'a> {
 
 fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
     std::iter::from_fn(move || {
-        let header = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram.first()?;
+        let header = NetlinkBuffer::new(datagram).ok()?;
         let len = header.length() as usize;
         let message = Message {
             kind: header.message_type(),
@@ -285,13 +284,13 @@ impl Netlink {
     fn send(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         self.buffer.clear();
+        self.buffer
+            .extend(((HEADER_LEN + body.len()) as u32).to_ne_bytes());
+        self.buffer.extend(kind.to_ne_bytes());
+        self.buffer.extend((NLM_F_REQUEST | flags).to_ne_bytes());
+        self.buffer.extend(self.sequence.to_ne_bytes());
         self.buffer.resize(HEADER_LEN, 0);
         self.buffer.extend(body);
-        let mut header = NetlinkBuffer::new(&mut self.buffer[..]);
-        header.set_length((HEADER_LEN + body.len()) as u32);
-        header.set_message_type(kind);
-        header.set_flags(NLM_F_REQUEST | flags);
-        header.set_sequence_number(self.sequence);
         self.socket.send(&self.buffer, 0).map(drop)
     }
 

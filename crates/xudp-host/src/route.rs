@@ -3,9 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
-use libc::{RTA_DST, RTA_GATEWAY, RTA_MARK, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
+use libc::{RTA_DST, RTA_MARK, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
 
-use crate::fib::RTA_VIA;
+use crate::fib;
 use crate::netlink::{Bytes, INET, INET6, Netlink, put};
 use crate::snapshot::Snapshot;
 
@@ -135,8 +135,7 @@ fn parse(reply: Bytes<'_>, query: &RouteQuery, snapshot: &Snapshot) -> Option<Ro
     let attributes = reply.skip(12);
     let interface = attributes.get_u32(RTA_OIF).unwrap_or(0);
     let link = snapshot.link(interface);
-    let via = || attributes.get(RTA_VIA).map(|via| via.skip(2));
-    let gateway = attributes.get(RTA_GATEWAY).or_else(via).and_then(Bytes::ip);
+    let gateway = fib::gateway(attributes);
     let metrics = attributes.get(RTA_METRICS).unwrap_or_default();
     let metric = |kind| metrics.get_u32(kind).filter(|&value| value != 0);
     let mtu_locked = metric(RTAX_LOCK).is_some_and(|locks| locks & 1 << RTAX_MTU != 0);

@@ -70,7 +70,7 @@ impl Snapshot {
     }
 
     /// Grows with every change that can alter a class, a route or the accepted sources. It is
-    /// never 0.
+    /// never 0. Of neighbours, only one of several IPv6 routers that fails or returns does that.
     #[inline]
     pub fn routing_version(&self) -> u64 {
         self.routing_version
