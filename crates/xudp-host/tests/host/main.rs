@@ -1,0 +1,14 @@
+//! `Host` against the real kernel, in fresh namespaces.
+//!
+//! Hosts are opened inside a namespace and then used from the test's thread, which is outside it.
+
+#![cfg(target_os = "linux")]
+
+mod classes;
+mod events;
+mod firewall;
+mod links;
+mod neighbours;
+mod reverse_path;
+mod routes;
+mod support;
