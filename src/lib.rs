@@ -1,1 +1,3 @@
 //! Support code shared by the examples, benchmarks and end-to-end tests.
+
+pub mod bench;

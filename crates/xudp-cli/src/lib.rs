@@ -1,0 +1,13 @@
+//! The load generators behind the `xudp` command, its examples and its benchmarks.
+//!
+//! **This library is internal to xudp.** Its API may change in any release; the command's flags and
+//! JSON are stable.
+//!
+//! - [`rr`] measures round trips, like netperf's UDP_RR.
+//! - [`link`] is the built-in pair of hosts that demos run on.
+//! - [`console`] holds what every tool needs: Ctrl-C, the logger and the progress bar.
+
+pub mod console;
+pub mod json;
+pub mod link;
+pub mod rr;

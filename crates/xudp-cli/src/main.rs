@@ -1,0 +1,54 @@
+//! The `xudp` command. Each subcommand has a module in `commands`, and a line in the list below.
+
+use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+
+use clap::{Parser, Subcommand};
+
+mod commands {
+    pub mod flags;
+    pub mod rr;
+    pub mod serve;
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo xudp rr --demo                 xudp beside the kernel, on a built-in pair of hosts
+  sudo xudp serve 192.0.2.1:9000      on one host,
+  sudo xudp rr 192.0.2.1:9000         and on the other
+
+`xudp help COMMAND` has more.";
+
+/// Measures UDP on AF_XDP.
+#[derive(Parser)]
+#[command(name = "xudp", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(commands::serve::Args),
+    Rr(commands::rr::Args),
+}
+
+impl Command {
+    /// `stop` is raised by Ctrl-C.
+    fn run(self, stop: &AtomicBool) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Serve(args) => args.run(stop),
+            Self::Rr(args) => args.run(stop),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    xudp_cli::console::main(|stop| command.run(stop))
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
+}
