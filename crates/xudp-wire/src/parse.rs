@@ -1,7 +1,7 @@
 //! Checks a received frame's headers, as Linux's `ip_rcv_core`, `ip6_rcv_core` and UDP do.
 
 use core::fmt;
-use core::net::{IpAddr, SocketAddr};
+use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::checksum::Sum;
 use crate::endpoint::{Endpoint, Endpoints};
@@ -9,6 +9,9 @@ use crate::layout::{
     ETHERTYPE_LEN, ETHERTYPE_VLAN, Headers, Ipv4Headers, Ipv6Headers, Layout, MACS_LEN,
     PROTOCOL_UDP, TAG_LEN, UDP_LEN, get, ipv4, ipv6, rare, udp,
 };
+
+/// The address found in a frame too short to be the one that was parsed.
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 /// Why a frame is not a plain UDP datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -254,8 +257,8 @@ impl Parsed {
     /// [`is_ipv6`](Self::is_ipv6) tells the frame's family.
     #[inline(always)]
     pub fn endpoints(&self, frame: &[u8]) -> Endpoints {
-        match self.headers_or_zeros(frame) {
-            Headers::Ipv4(headers) => {
+        match self.headers(frame) {
+            Some(Headers::Ipv4(headers)) => {
                 let end = |address, port| {
                     Endpoint::from_ipv4(get(headers, address), get(headers, ipv4::UDP + port))
                 };
@@ -264,7 +267,7 @@ impl Parsed {
                     destination: end(ipv4::DESTINATION, udp::DESTINATION_PORT),
                 }
             }
-            Headers::Ipv6(headers) => {
+            Some(Headers::Ipv6(headers)) => {
                 let end = |address, port| {
                     Endpoint::from_ipv6(get(headers, address), get(headers, ipv6::UDP + port))
                 };
@@ -273,38 +276,38 @@ impl Parsed {
                     destination: end(ipv6::DESTINATION, udp::DESTINATION_PORT),
                 }
             }
+            None => Endpoints {
+                source: NOWHERE.into(),
+                destination: NOWHERE.into(),
+            },
         }
     }
 
     #[inline(always)]
     fn address(&self, frame: &[u8], in_ipv4: usize, in_ipv6: usize, port: usize) -> SocketAddr {
-        match self.headers_or_zeros(frame) {
-            Headers::Ipv4(headers) => SocketAddr::new(
+        match self.headers(frame) {
+            Some(Headers::Ipv4(headers)) => SocketAddr::new(
                 IpAddr::from(get::<4, _>(headers, in_ipv4)),
                 u16::from_be_bytes(get(headers, ipv4::UDP + port)),
             ),
-            Headers::Ipv6(headers) => SocketAddr::new(
+            Some(Headers::Ipv6(headers)) => SocketAddr::new(
                 IpAddr::from(get::<16, _>(headers, in_ipv6)),
                 u16::from_be_bytes(get(headers, ipv6::UDP + port)),
             ),
+            None => NOWHERE,
         }
     }
 
     #[inline(always)]
     fn headers<'a>(&self, frame: &'a [u8]) -> Option<Headers<'a>> {
-        let headers = frame.get(..self.payload_start())?;
-        if self.is_ipv6() {
-            headers.last_chunk().map(Headers::Ipv6)
-        } else {
-            headers.last_chunk().map(Headers::Ipv4)
-        }
-    }
-
-    #[inline(always)]
-    fn headers_or_zeros<'a>(&self, frame: &'a [u8]) -> Headers<'a> {
-        self.headers(frame).unwrap_or_else(|| {
+        let Some(headers) = frame.get(..self.payload_start()) else {
             rare();
-            Headers::Ipv4(&[0; _])
-        })
+            return None;
+        };
+        // Only IPv6's headers are that long, so one comparison checks the bounds and the family.
+        match headers.last_chunk() {
+            Some(headers) => Some(Headers::Ipv6(headers)),
+            None => headers.last_chunk().map(Headers::Ipv4),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Sum, short};
 
+#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub(super) fn name() -> &'static str {
     "portable"
 }
