@@ -1,10 +1,12 @@
 //! One end of a link.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
 use std::{fs, io};
 
+use nix::ifaddrs::getifaddrs;
 use nix::mount::{MsFlags, mount};
+use nix::net::if_::InterfaceFlags;
 use nix::sched::{CloneFlags, unshare};
 
 use crate::wait::try_wait_until;
@@ -60,17 +62,12 @@ impl End {
     /// Waits until the link carries traffic and both IPv6 addresses receive it.
     pub fn wait_until_ready(&self) -> io::Result<()> {
         let name = &self.interface;
-        try_wait_until(&format!("carrier on {name}"), || {
-            Ok(self
-                .ip(format!("-oneline link show dev {name}"))?
-                .contains("state UP"))
-        })?;
-        // Even without duplicate address detection, a kernel worker adds the local routes later.
-        try_wait_until(&format!("the IPv6 addresses of {name}"), || {
-            let routes = self.ip(format!("-6 route show table local dev {name}"))?;
-            Ok([self.v6, self.link_local()]
-                .iter()
-                .all(|address| routes.contains(&format!("local {address} "))))
+        self.try_run(|| {
+            try_wait_until(&format!("carrier on {name}"), || has_carrier(name))?;
+            // Even without duplicate address detection, a kernel worker adds the routes later.
+            try_wait_until(&format!("the IPv6 addresses of {name}"), || {
+                Ok(has_local_route(name, self.v6)? && has_local_route(name, self.link_local())?)
+            })
         })
     }
 
@@ -102,29 +99,24 @@ impl End {
         })
     }
 
-    /// Gives the interface its addresses and sets it up.
-    pub(crate) fn configure(&self) -> io::Result<()> {
+    /// Gives the interface its addresses, sets it up, and adds permanent entries for `neighbour`.
+    pub(crate) fn configure(&self, neighbour: Option<&End>) -> io::Result<()> {
         let Self {
             interface, v4, v6, ..
         } = self;
-        self.ip(format!("address add {v4}/24 broadcast + dev {interface}"))?;
-        self.ip(format!("address add {v6}/64 dev {interface} nodad"))?;
-        self.ip(format!("link set dev {interface} up")).map(drop)
-    }
-
-    /// Adds permanent neighbour entries for all of `peer`'s addresses.
-    pub(crate) fn learn(&self, peer: &End) -> io::Result<()> {
-        let (mac, name) = (peer.mac_text(), &self.interface);
-        for address in [
-            peer.v4.to_string(),
-            peer.v6.to_string(),
-            peer.link_local().to_string(),
-        ] {
-            self.ip(format!(
-                "neighbour replace {address} lladdr {mac} dev {name} nud permanent"
-            ))?;
+        let mut commands = vec![
+            format!("address add {v4}/24 broadcast + dev {interface}"),
+            format!("address add {v6}/64 dev {interface} nodad"),
+            format!("link set dev {interface} up"),
+        ];
+        if let Some(peer) = neighbour {
+            let mac = peer.mac_text();
+            let addresses: [IpAddr; 3] = [peer.v4.into(), peer.v6.into(), peer.link_local().into()];
+            commands.extend(addresses.map(|address| {
+                format!("neighbour replace {address} lladdr {mac} dev {interface} nud permanent")
+            }));
         }
-        Ok(())
+        self.ip_batch(&commands)
     }
 }
 
@@ -134,6 +126,24 @@ impl Deref for End {
     fn deref(&self) -> &Namespace {
         &self.namespace
     }
+}
+
+fn has_carrier(interface: &str) -> io::Result<bool> {
+    let carrier = InterfaceFlags::IFF_RUNNING | InterfaceFlags::IFF_LOWER_UP;
+    Ok(getifaddrs()?
+        .any(|entry| entry.interface_name == interface && entry.flags.contains(carrier)))
+}
+
+fn has_local_route(interface: &str, address: Ipv6Addr) -> io::Result<bool> {
+    // A line starts with the destination and its prefix length, in hexadecimal.
+    let (start, end) = (
+        format!("{:032x} 80 ", address.to_bits()),
+        format!(" {interface}"),
+    );
+    let routes = fs::read_to_string("/proc/thread-self/net/ipv6_route")?;
+    Ok(routes
+        .lines()
+        .any(|route| route.starts_with(&start) && route.ends_with(&end)))
 }
 
 /// Gives the calling thread alone a `/sys` that shows its own network namespace.

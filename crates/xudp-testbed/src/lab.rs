@@ -7,6 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::{env, io};
 
+use nix::net::if_::if_nametoindex;
+
 use crate::wait::try_wait_until;
 use crate::{End, Namespace, context};
 
@@ -66,9 +68,7 @@ impl Nics {
             writeln!(&nics.ledger, "{}", device.display())?;
 
             home.ip_towards(end, &format!("link set dev {name} name {}", end.interface))?;
-            let link = end.ip(format!("-oneline link show dev {}", end.interface))?;
-            let index = link.split(':').next().and_then(|index| index.parse().ok());
-            end.index = index.ok_or_else(|| io::Error::other(format!("no index in {link:?}")))?;
+            end.index = end.try_run(|| Ok(if_nametoindex(end.interface.as_str())?))?;
         }
         Ok(nics)
     }

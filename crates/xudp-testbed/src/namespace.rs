@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -141,6 +142,17 @@ impl Namespace {
     /// addresses.
     pub fn move_interface(&self, interface: &str, target: &Namespace) -> io::Result<()> {
         self.ip_towards(target, &format!("link set dev {interface}"))
+    }
+
+    /// Runs a few commands in one `ip` process. In the lab guest, starting one is slow.
+    pub(crate) fn ip_batch(&self, commands: &[String]) -> io::Result<()> {
+        let (input, mut writer) = io::pipe()?;
+        // They fit the pipe's buffer, so this does not wait for the reader.
+        writeln!(writer, "{}", commands.join("\n"))?;
+        drop(writer);
+        self.tool_with_input("ip", "-batch -", input.into())
+            .map(drop)
+            .map_err(|error| context(format!("running {commands:?}"), error))
     }
 
     /// Runs `ip ARGUMENTS netns TARGET`. Having no name, the target travels as standard input.

@@ -165,14 +165,12 @@ impl PairBuilder {
         }
         // From here on, a failure drops the pair and so removes the link.
         let pair = Pair { a, b, nics };
-        pair.a.configure()?;
-        pair.b.configure()?;
-        for (end, peer) in [(&pair.a, &pair.b), (&pair.b, &pair.a)] {
-            end.wait_until_ready()?;
-            if self.static_neighbours {
-                end.learn(peer)?;
-            }
-        }
+        pair.a
+            .configure(self.static_neighbours.then_some(&pair.b))?;
+        pair.b
+            .configure(self.static_neighbours.then_some(&pair.a))?;
+        pair.a.wait_until_ready()?;
+        pair.b.wait_until_ready()?;
         Ok(pair)
     }
 

@@ -19,10 +19,17 @@ use crate::process::announce;
 /// memory lands on node 0 by accident, so `a` is on node 1.
 const NICS: [(&str, u8); 2] = [("02:00:00:00:00:01", 1), ("02:00:00:00:00:02", 0)];
 
-/// `xudp_lab=1` tells the testbed that the NICs are its to take. `no_timer_check` because a busy
-/// host can fail the kernel's timer test at boot.
-const KERNEL_ARGUMENTS: &str =
-    "console=ttyS0 loglevel=5 panic=-1 oops=panic no_timer_check mitigations=off xudp_lab=1";
+const KERNEL_ARGUMENTS: &[&str] = &[
+    // Tells the testbed that the NICs are its to take.
+    "xudp_lab=1",
+    "console=ttyS0 loglevel=5",
+    // A crash ends QEMU at once.
+    "oops=panic panic=-1",
+    // On a busy host, the kernel's test of its timer can fail.
+    "no_timer_check",
+    // These protect nothing here and are slow to emulate.
+    "mitigations=off norandmaps init_on_alloc=0",
+];
 
 /// Comes before the job's exit code, which ends the guest's output.
 const END_MARK: &str = "xudp-lab-job-ended-with-";
@@ -173,7 +180,7 @@ impl Guest {
             "-initrd",
             "initramfs",
             "-append",
-            KERNEL_ARGUMENTS,
+            &KERNEL_ARGUMENTS.join(" "),
         ]);
         qemu.args(hardware(self.nic).split_whitespace());
         Ok(qemu)
@@ -189,7 +196,7 @@ fn hardware(nic: Nic) -> String {
     };
     let mut options = String::from(
         "-nodefaults -no-user-config -no-reboot -display none -serial file:console -serial stdio
-         -machine q35 -accel tcg -cpu max -smp 4,sockets=2 -m 2G
+         -machine q35 -accel tcg -cpu max,la57=off -smp 4,sockets=2 -m 2G
          -fsdev local,id=host,path=/,readonly=on,security_model=none,multidevs=remap
          -device virtio-9p-pci,bus=pcie.0,fsdev=host,mount_tag=host",
     );
