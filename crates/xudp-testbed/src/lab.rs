@@ -79,14 +79,17 @@ impl Nics {
     /// `bpf_link` holds, nor an AF_XDP socket. The old interface vanishes, as a deleted veth does,
     /// and a new one appears in the guest's first namespace.
     fn reset(&self) -> io::Result<()> {
-        for device in fs::read_to_string(LEDGER)?.lines().map(Path::new) {
-            let id = device.file_name().unwrap_or_default().as_encoded_bytes();
-            let unbind = device.join("driver/unbind");
-            if unbind.exists() {
-                fs::write(unbind, id)?;
-            }
-            fs::write(device.join("subsystem/drivers_probe"), id)?;
-        }
+        let devices = fs::read_to_string(LEDGER)?;
+        // Side by side, since a driver spends most of the time asleep.
+        thread::scope(|scope| {
+            let resets: Vec<_> = devices
+                .lines()
+                .map(|device| scope.spawn(move || rebind(Path::new(device))))
+                .collect();
+            resets
+                .into_iter()
+                .try_for_each(|reset| reset.join().expect("rebinding does not panic"))
+        })?;
         self.ledger.set_len(0)
     }
 }
@@ -99,6 +102,15 @@ impl Drop for Nics {
         // Closing is not enough while a child between fork and exec shares the descriptor.
         let _ = self.ledger.unlock();
     }
+}
+
+fn rebind(device: &Path) -> io::Result<()> {
+    let id = device.file_name().unwrap_or_default().as_encoded_bytes();
+    let unbind = device.join("driver/unbind");
+    if unbind.exists() {
+        fs::write(unbind, id)?;
+    }
+    fs::write(device.join("subsystem/drivers_probe"), id)
 }
 
 fn borrower() -> MutexGuard<'static, Option<ThreadId>> {
