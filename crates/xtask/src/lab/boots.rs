@@ -38,7 +38,7 @@ pub const BOOTS: &[Boot] = &[
         },
         tests: &[Tests {
             target: "testbed",
-            filters: &["lab::nics_come_back_clean", "--include-ignored"],
+            filters: &["lab::nics_do_zero_copy", "--include-ignored"],
         }],
     },
     Boot {

@@ -119,8 +119,7 @@ impl Guest {
 
     /// Boots, runs `job` with its output on ours, and returns its exit code.
     pub fn run(&self, job: &Job, limit: Duration) -> Result<u8> {
-        let folder = parts::cache()?.join(format!("guest-{}", process::id()));
-        fs::create_dir_all(&folder)?;
+        let folder = guest_folder()?;
         let fragments = [
             ("settings", &self.settings(limit)[..]),
             ("job", &job.script()),
@@ -166,7 +165,10 @@ impl Guest {
     fn command(&self, folder: &Path) -> Result<Command> {
         let libraries =
             ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|part| self.qemu.join(part));
-        let mut qemu = Command::new(self.qemu.join("usr/bin/qemu-system-x86_64"));
+        // So that QEMU ends with us, even if we are killed.
+        let mut qemu = Command::new("setpriv");
+        qemu.args(["--pdeathsig", "KILL"])
+            .arg(self.qemu.join("usr/bin/qemu-system-x86_64"));
         qemu.env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
             .env("LD_LIBRARY_PATH", env::join_paths(libraries)?);
         qemu.current_dir(folder)
@@ -185,6 +187,20 @@ impl Guest {
         qemu.args(hardware(self.nic).split_whitespace());
         Ok(qemu)
     }
+}
+
+/// Makes a folder for this run's files, and removes those of runs that were cut short.
+fn guest_folder() -> Result<PathBuf> {
+    let guests = parts::cache()?.join("guests");
+    let own = guests.join(process::id().to_string());
+    fs::create_dir_all(&own)?;
+    for entry in fs::read_dir(guests)?.flatten() {
+        if !Path::new("/proc").join(entry.file_name()).exists() {
+            // Another run may be removing it too.
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+    Ok(own)
 }
 
 /// QEMU's options for the machine. It is always emulated: `/dev/kvm` may exist and not work.
