@@ -1,10 +1,10 @@
 //! The CPU's counter, one implementation per architecture.
 //!
-//! `detect` says whether the counter is fit to be a clock. `read` may be called only if it is, and
-//! returns the count and a number that identifies the CPU, or 0 where there is none.
+//! `detect` says whether the counter is fit to be a clock; the others may be called only if it is.
+//! `read_with_cpu` adds a number that identifies the CPU, or 0 where there is none.
 #![allow(unsafe_code)]
 
-pub(super) use arch::{detect, read};
+pub(super) use arch::{detect, read, read_with_cpu};
 
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 mod arch {
@@ -31,13 +31,24 @@ mod arch {
             .is_ok_and(|names| !names.split_whitespace().any(|name| name.starts_with("tsc")))
     }
 
-    /// RDTSCP, unlike RDTSC, waits for earlier instructions, so their time is not booked to the
-    /// next interval. The OS keeps the CPU's number in the auxiliary value.
+    /// The fence waits for earlier instructions, so their time is not booked to the next interval.
+    /// On one AMD EPYC this takes 18 ns, RDTSCP 22 ns, and an unordered RDTSC 11 ns.
     #[inline]
-    pub fn read() -> (u64, u32) {
+    pub fn read() -> u64 {
+        let (low, high): (u64, u64);
+        // SAFETY: every x86-64 CPU has both instructions. They write only the named registers.
+        // Without `nomem`, the compiler also keeps memory accesses on their side of the read.
+        unsafe {
+            asm!("lfence", "rdtsc", out("rax") low, out("rdx") high, options(nostack, preserves_flags));
+        }
+        high << 32 | low
+    }
+
+    /// RDTSCP waits like the fence. The OS keeps the CPU's number in its auxiliary value.
+    #[inline]
+    pub fn read_with_cpu() -> (u64, u32) {
         let (low, high, cpu): (u64, u64, u32);
         // SAFETY: `detect` found the instruction. It writes only the three named registers.
-        // Without `nomem`, the compiler also keeps memory accesses on their side of it.
         unsafe {
             asm!("rdtscp", out("rax") low, out("rdx") high, out("ecx") cpu,
                  options(nostack, preserves_flags));
@@ -61,14 +72,19 @@ mod arch {
 
     /// The barrier keeps the read from being speculated ahead of earlier instructions.
     #[inline]
-    pub fn read() -> (u64, u32) {
+    pub fn read() -> u64 {
         let count: u64;
         // SAFETY: these systems let user space read the virtual counter, and only the output
         // register is written.
         unsafe {
             asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nostack, preserves_flags));
         }
-        (count, 0)
+        count
+    }
+
+    #[inline]
+    pub fn read_with_cpu() -> (u64, u32) {
+        (read(), 0)
     }
 }
 
@@ -84,7 +100,11 @@ mod arch {
         None
     }
 
-    pub fn read() -> (u64, u32) {
-        (crate::clock::os::raw_nanos(), 0)
+    pub fn read() -> u64 {
+        crate::clock::os::raw_nanos()
+    }
+
+    pub fn read_with_cpu() -> (u64, u32) {
+        (read(), 0)
     }
 }

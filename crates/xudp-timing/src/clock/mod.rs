@@ -76,7 +76,7 @@ impl Clock {
             let Some(source) = counter::detect() else {
                 return Self::os();
             };
-            match calibrate::ticks_per_second(|| counter::read().0) {
+            match calibrate::ticks_per_second(counter::read) {
                 Some(rate) => Self::with_rate(source, rate, started.elapsed()),
                 None => Self::os(),
             }
@@ -103,7 +103,10 @@ impl Clock {
     /// Reads the clock, after all earlier instructions have finished.
     #[inline]
     pub fn now(&self) -> Ticks {
-        self.now_with_cpu().0
+        Ticks(match self.source {
+            ClockSource::Os => os::raw_nanos(),
+            _ => counter::read(),
+        })
     }
 
     /// The reading, and a number that differs between CPUs where the counter tells them apart.
@@ -111,7 +114,7 @@ impl Clock {
     pub(crate) fn now_with_cpu(&self) -> (Ticks, u32) {
         let (raw, cpu) = match self.source {
             ClockSource::Os => (os::raw_nanos(), 0),
-            _ => counter::read(),
+            _ => counter::read_with_cpu(),
         };
         (Ticks(raw), cpu)
     }

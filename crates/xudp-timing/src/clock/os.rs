@@ -3,7 +3,7 @@
 
 /// Nanoseconds on a clock that NTP does not slew.
 #[cfg(target_os = "linux")]
-#[inline]
+#[inline(never)] // Keeps the fallback out of the way of counter reads.
 pub(super) fn raw_nanos() -> u64 {
     nanos(libc::CLOCK_MONOTONIC_RAW)
 }
@@ -27,7 +27,7 @@ fn nanos(clock: libc::clockid_t) -> u64 {
 
 /// Nanoseconds since the first call.
 #[cfg(not(target_os = "linux"))]
-#[inline]
+#[inline(never)] // Keeps the fallback out of the way of counter reads.
 pub(super) fn raw_nanos() -> u64 {
     use std::{sync::OnceLock, time::Instant};
     static ORIGIN: OnceLock<Instant> = OnceLock::new();

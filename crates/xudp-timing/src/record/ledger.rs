@@ -43,17 +43,24 @@ impl Ledger {
             .get_or_init(|| (parent, name));
     }
 
+    /// Samples that have no payload size get `payload`.
     #[inline]
-    pub(super) fn book(&self, samples: &[RawSample]) {
+    pub(super) fn book(&self, samples: &[RawSample], payload: u32) {
+        let class_of = |payload| match payload {
+            NO_PAYLOAD => SizeClass::COUNT,
+            bytes => SizeClass::of(bytes as usize).index(),
+        };
+        let (nodes, common) = (&*self.nodes, class_of(payload));
         for sample in samples {
-            let class = match sample.payload {
-                NO_PAYLOAD => SizeClass::COUNT,
-                bytes => SizeClass::of(bytes as usize).index(),
+            let class = if sample.payload == NO_PAYLOAD {
+                common
+            } else {
+                class_of(sample.payload)
             };
-            let series = &self.nodes[usize::from(sample.node)].series[class];
+            let series = &nodes[usize::from(sample.node)].series[class % SERIES_PER_NODE];
             series.get_or_init(Series::new).record(sample.ticks);
         }
-        self.raw.extend(samples);
+        self.raw.extend(samples, payload);
     }
 
     /// The names from the outermost stage down to `node`.

@@ -42,7 +42,7 @@ impl Tally {
     /// Returns the new value.
     #[inline]
     fn add(&self, amount: u64) -> u64 {
-        let value = self.get().saturating_add(amount);
+        let value = self.get().wrapping_add(amount);
         self.set(value);
         value
     }

@@ -18,6 +18,17 @@ pub(crate) struct RawSample {
     pub node: NodeId,
 }
 
+impl RawSample {
+    #[inline]
+    pub fn payload_or(&self, other: u32) -> u32 {
+        if self.payload == NO_PAYLOAD {
+            other
+        } else {
+            self.payload
+        }
+    }
+}
+
 pub(crate) struct RawRing {
     /// A power of two, and more than `capacity`: the slot being written is never one to be read.
     slots: Box<[[Tally; 3]]>,
@@ -41,7 +52,7 @@ impl RawRing {
     }
 
     #[inline]
-    pub fn extend(&self, samples: &[RawSample]) {
+    pub fn extend(&self, samples: &[RawSample], payload: u32) {
         if self.capacity == 0 {
             return;
         }
@@ -52,7 +63,7 @@ impl RawRing {
             fence(Release);
             start.set(sample.start);
             ticks.set(sample.ticks);
-            rest.set(u64::from(sample.payload) << 32 | u64::from(sample.node));
+            rest.set(u64::from(sample.payload_or(payload)) << 32 | u64::from(sample.node));
             fence(Release);
             self.written.set(position + 1);
         }
@@ -98,7 +109,7 @@ mod tests {
     #[test]
     fn keeps_the_latest() {
         let ring = RawRing::new(3);
-        (0..10).for_each(|n| ring.extend(&[sample(n)]));
+        (0..10).for_each(|n| ring.extend(&[sample(n)], NO_PAYLOAD));
         assert_eq!(ring.read(), (vec![sample(7), sample(8), sample(9)], 7));
     }
 
@@ -106,7 +117,8 @@ mod tests {
     fn a_concurrent_reader_sees_no_torn_sample() {
         let ring = RawRing::new(7);
         std::thread::scope(|scope| {
-            let writer = scope.spawn(|| (0..300_000).for_each(|n| ring.extend(&[sample(n)])));
+            let writer =
+                scope.spawn(|| (0..300_000).for_each(|n| ring.extend(&[sample(n)], NO_PAYLOAD)));
             while !writer.is_finished() {
                 let (samples, first) = ring.read();
                 assert!(

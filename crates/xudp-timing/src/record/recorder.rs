@@ -28,7 +28,7 @@ struct Open {
     first_pending: usize,
     start: Reading,
     /// Where the next lap begins.
-    mark: Reading,
+    mark: u64,
 }
 
 /// A span that is not timed, along with all that it contains.
@@ -77,14 +77,15 @@ impl Recorder {
     /// The innermost open span, if it is being timed.
     #[inline]
     fn timed(&mut self) -> Option<&mut Open> {
-        self.open
-            .get_mut(self.depth.wrapping_sub(1))
-            .filter(|_| self.skipped.is_none())
+        if self.skipped.is_some() {
+            return None;
+        }
+        self.open.get_mut(self.depth.wrapping_sub(1))
     }
 
     /// The latest reading of the span that is being timed.
     #[inline]
-    pub fn mark(&mut self) -> Option<Reading> {
+    pub fn mark(&mut self) -> Option<u64> {
         self.timed().map(|span| span.mark)
     }
 
@@ -115,7 +116,7 @@ impl Recorder {
                     node,
                     first_pending,
                     start,
-                    mark: start,
+                    mark: start.ticks,
                 };
                 self.depth += 1;
             }
@@ -131,7 +132,7 @@ impl Recorder {
     }
 
     #[inline]
-    pub fn lap(&mut self, stage: &'static Stage, now: impl FnOnce() -> Reading) {
+    pub fn lap(&mut self, stage: &'static Stage, now: impl FnOnce() -> u64) {
         let Some(span) = self.timed() else { return };
         let end = now();
         let (parent, start) = (span.node, std::mem::replace(&mut span.mark, end));
@@ -142,15 +143,7 @@ impl Recorder {
     #[cfg(target_os = "linux")]
     pub fn since(&mut self, stage: &'static Stage, start: u64) {
         if let Some(end) = self.mark() {
-            self.push_child(
-                TOP,
-                stage,
-                Reading {
-                    ticks: start,
-                    ..end
-                },
-                end,
-            );
+            self.push_child(TOP, stage, start, end);
         }
     }
 
@@ -174,24 +167,24 @@ impl Recorder {
         };
         let end = now();
         let span = self.open[level];
+        if end.cpu != span.start.cpu {
+            self.ledger.migrations.add(1);
+        }
         if let Some(stage) = last {
-            self.push_child(span.node, stage, span.mark, end);
+            self.push_child(span.node, stage, span.mark, end.ticks);
         }
-        self.push(span.node, span.start, end);
-        // Read again: a push may have booked the earlier samples.
-        let first = self.open[level].first_pending;
-        for sample in &mut self.pending[first..self.pending_len] {
-            if sample.payload == NO_PAYLOAD {
-                sample.payload = payload;
-            }
-        }
+        self.push(span.node, span.start.ticks, end.ticks);
         self.depth = level;
-        match self.timed() {
-            Some(parent) => parent.mark = end,
-            None => {
-                self.to_skip[usize::from(span.node)] = self.one_in - 1;
-                self.book();
+        if let Some(parent) = self.timed() {
+            parent.mark = end.ticks;
+            // Read again: a push may have booked the earlier samples.
+            let first = self.open[level].first_pending;
+            for sample in &mut self.pending[first..self.pending_len] {
+                sample.payload = sample.payload_or(payload);
             }
+        } else {
+            self.to_skip[usize::from(span.node)] = self.one_in - 1;
+            self.book(payload);
         }
     }
 
@@ -215,28 +208,25 @@ impl Recorder {
         Some(level)
     }
 
-    #[inline]
-    fn push_child(&mut self, parent: NodeId, stage: &'static Stage, start: Reading, end: Reading) {
+    #[inline(always)]
+    fn push_child(&mut self, parent: NodeId, stage: &'static Stage, start: u64, end: u64) {
         match self.tree.child(parent, stage, &self.ledger) {
             Some(node) => self.push(node, start, end),
             None => _ = self.ledger.over_limit.add(1),
         }
     }
 
-    #[inline]
-    fn push(&mut self, node: NodeId, start: Reading, end: Reading) {
-        if start.cpu != end.cpu {
-            self.ledger.migrations.add(1);
-        }
-        let Some(ticks) = end.ticks.checked_sub(start.ticks) else {
+    #[inline(always)]
+    fn push(&mut self, node: NodeId, start: u64, end: u64) {
+        let Some(ticks) = end.checked_sub(start) else {
             self.ledger.backwards.add(1);
             return;
         };
         if self.pending_len >= MAX_PENDING {
             self.book_early();
         }
-        self.pending[self.pending_len] = RawSample {
-            start: start.ticks,
+        self.pending[self.pending_len % MAX_PENDING] = RawSample {
+            start,
             ticks,
             payload: NO_PAYLOAD,
             node,
@@ -245,14 +235,15 @@ impl Recorder {
     }
 
     #[inline]
-    fn book(&mut self) {
-        self.ledger.book(&self.pending[..self.pending_len]);
+    fn book(&mut self, payload: u32) {
+        self.ledger.book(&self.pending[..self.pending_len], payload);
         self.pending_len = 0;
     }
 
     #[cold]
+    #[inline(never)]
     fn book_early(&mut self) {
-        self.book();
+        self.book(NO_PAYLOAD);
         self.open.iter_mut().for_each(|span| span.first_pending = 0);
     }
 }

@@ -213,7 +213,7 @@ impl Session {
 #[repr(align(128))]
 pub(super) struct Thread {
     pub generation: u32,
-    clock: Clock,
+    pub clock: Clock,
     #[cfg(target_os = "linux")]
     anchor: (crate::Ticks, u64),
     session: Weak<Session>,

@@ -13,7 +13,10 @@ use crate::{Clock, Histogram, Summary};
 const PRECISION_BITS: u32 = 7;
 /// Minutes at any counter's rate, so always beyond `Histogram::MAX_NANOS`.
 const RANGE_BITS: u32 = 40;
-const BUCKETS: usize = ((RANGE_BITS - PRECISION_BITS + 1) as usize) << PRECISION_BITS;
+const MAX_TICKS: u64 = (1 << RANGE_BITS) - 2;
+const BUCKETS: usize = (RANGE_BITS as usize) << PRECISION_BITS;
+/// The bits of an `f64` below those that name a bucket.
+const FINER_BITS: u32 = f64::MANTISSA_DIGITS - 1 - PRECISION_BITS;
 
 #[repr(C, align(64))] // The figures that every sample updates share one cache line.
 pub(crate) struct Series {
@@ -29,7 +32,7 @@ pub(crate) struct Series {
 
 impl Series {
     #[cold]
-    #[inline(never)] // Keeps a 34 KiB temporary out of the probes' stack frames.
+    #[inline(never)] // Keeps a 40 KiB temporary out of the probes' stack frames.
     pub fn new() -> Box<Self> {
         Box::new(Self {
             count: Tally::default(),
@@ -45,14 +48,19 @@ impl Series {
 
     #[inline]
     pub fn record(&self, ticks: u64) {
+        if ticks < self.min.get() {
+            self.min.set(ticks);
+        }
+        if ticks > self.max.get() {
+            self.max.set(ticks);
+        }
+        let ticks = ticks.min(MAX_TICKS);
         let sum = self.sum.add(ticks);
-        self.min.set(self.min.get().min(ticks));
-        self.max.set(self.max.get().max(ticks));
         // A reader that sees the bucket also sees the extremes that go with it.
         fence(Release);
         self.buckets[bucket_of(ticks)].add(1);
         if self.count.add(1).is_multiple_of(Summary::WINDOW) {
-            let window = sum - self.sum_at_window_start.get();
+            let window = sum.wrapping_sub(self.sum_at_window_start.get());
             self.sum_at_window_start.set(sum);
             self.min_window_sum
                 .set(self.min_window_sum.get().min(window));
@@ -77,17 +85,17 @@ impl Series {
     }
 }
 
+/// A float's exponent and leading digits are just such a bucket number, and the conversion is
+/// faster than the bit scan of baseline x86-64.
 #[inline]
 fn bucket_of(ticks: u64) -> usize {
-    let ticks = ticks.min((1 << RANGE_BITS) - 1);
-    let shift = (ticks | 1 << PRECISION_BITS).ilog2() - PRECISION_BITS;
-    ((shift as usize) << PRECISION_BITS) + (ticks >> shift) as usize
+    let float = (ticks + 1) as i64 as f64;
+    ((float.to_bits() - 1f64.to_bits()) >> FINER_BITS) as usize
 }
 
 fn middle_of(bucket: usize) -> u64 {
-    let shift = (bucket >> PRECISION_BITS).saturating_sub(1);
-    let lowest = ((bucket - (shift << PRECISION_BITS)) as u64) << shift;
-    lowest + (1 << shift) / 2
+    let middle = (2 * bucket as u64 + 1) << (FINER_BITS - 1);
+    f64::from_bits(1f64.to_bits() + middle) as u64 - 1
 }
 
 #[cfg(test)]
@@ -95,14 +103,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn buckets_are_dense_and_precise() {
-        for bucket in 0..BUCKETS {
-            assert_eq!(bucket_of(middle_of(bucket)), bucket);
+    fn buckets_are_precise() {
+        for ticks in (0..5000)
+            .chain((0..RANGE_BITS).map(|bit| (1 << bit) - 1))
+            .chain([MAX_TICKS])
+        {
+            assert!(
+                middle_of(bucket_of(ticks)).abs_diff(ticks) <= (ticks + 1) / 256,
+                "{ticks}"
+            );
         }
-        for ticks in (0..RANGE_BITS).flat_map(|bit| [(1u64 << bit) - 1, 1 << bit]) {
-            assert!(middle_of(bucket_of(ticks)).abs_diff(ticks) <= ticks / 256);
-        }
-        assert_eq!(bucket_of(u64::MAX), BUCKETS - 1);
+        assert_eq!(bucket_of(MAX_TICKS), BUCKETS - 1);
     }
 
     #[test]

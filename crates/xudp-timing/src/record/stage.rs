@@ -66,7 +66,7 @@ impl Stage {
     #[cold]
     #[inline(never)]
     pub(super) fn lap_recording(&'static self) {
-        with_thread(|thread| thread.recorder.lap(self, thread.reader()));
+        with_thread(|thread| thread.recorder.lap(self, || thread.clock.now().raw()));
     }
 
     /// Books the time from a `CLOCK_MONOTONIC` stamp, such as a BPF program's, to the latest probe.
@@ -88,7 +88,7 @@ impl Stage {
     fn since_recording(&'static self, nanos: u64) {
         with_thread(|thread| {
             if let Some(mark) = thread.recorder.mark() {
-                let start = thread.monotonic_to_ticks(nanos, mark.ticks);
+                let start = thread.monotonic_to_ticks(nanos, mark);
                 thread.recorder.since(self, start);
             }
         });

@@ -243,7 +243,7 @@ impl Anomalies {
         self.backwards
     }
 
-    /// Samples that began and ended on different CPUs. They are kept. Only the TSC can tell.
+    /// Spans that began and ended on different CPUs. They are kept. Only the TSC can tell.
     pub fn migrations(&self) -> u64 {
         self.migrations
     }

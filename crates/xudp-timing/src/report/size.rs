@@ -13,7 +13,16 @@ impl SizeClass {
     /// The class of a payload of `bytes`.
     #[inline]
     pub fn of(bytes: usize) -> Self {
-        Self(((bytes.min(2048) | 32).ilog2() - 5) as u8)
+        // A table is faster than the bit scan of baseline x86-64.
+        const BY_64_BYTES: [u8; 33] = {
+            let (mut classes, mut index) = ([0; 33], 1usize);
+            while index < classes.len() {
+                classes[index] = index.ilog2() as u8 + 1;
+                index += 1;
+            }
+            classes
+        };
+        Self(BY_64_BYTES[(bytes / 64).min(32)])
     }
 
     /// The sizes in this class.

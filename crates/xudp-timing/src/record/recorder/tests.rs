@@ -32,7 +32,7 @@ fn rows(recorder: &Recorder) -> Vec<String> {
 /// `outer` holds `a`, then 5 ticks in no stage, then `inner`, which is all `b`.
 fn nested(recorder: &mut Recorder, a: u64, payload: u32) {
     let outer = recorder.enter(&OUTER, at(1000)).unwrap();
-    recorder.lap(&A, at(1000 + a));
+    recorder.lap(&A, || 1000 + a);
     if let Some(inner) = recorder.enter(&INNER, at(1005 + a)) {
         recorder.close(inner, NO_PAYLOAD, Some(&B), at(1035 + a));
     }
@@ -142,7 +142,7 @@ fn a_discarded_span_leaves_its_time_to_the_next_lap() {
     let mut recorder = recorder(1);
     let outer = recorder.enter(&OUTER, at(0)).unwrap();
     let inner = recorder.enter(&INNER, at(10)).unwrap();
-    recorder.lap(&B, at(20));
+    recorder.lap(&B, || 20);
     recorder.discard(inner);
     recorder.close(outer, NO_PAYLOAD, Some(&A), at(50));
     assert_eq!(rows(&recorder), ["outer 1x50", "outer/a 1x50"]);
@@ -155,7 +155,7 @@ fn spans_may_end_out_of_order() {
     let inner = recorder.enter(&INNER, at(10)).unwrap();
     recorder.close(outer, NO_PAYLOAD, None, at(50));
     recorder.close(inner, NO_PAYLOAD, None, at(60));
-    recorder.lap(&A, at(70));
+    recorder.lap(&A, || 70);
     assert_eq!(rows(&recorder), ["outer 1x50"]);
 }
 
@@ -164,7 +164,7 @@ fn a_long_span_loses_nothing() {
     for laps in [MAX_PENDING as u64 - 1, MAX_PENDING as u64, 1000] {
         let mut recorder = recorder(1);
         let outer = recorder.enter(&OUTER, at(0)).unwrap();
-        (1..=laps).for_each(|n| recorder.lap(&A, at(n * 2)));
+        (1..=laps).for_each(|n| recorder.lap(&A, || n * 2));
         recorder.close(outer, 1, None, at(laps * 2));
         assert_eq!(
             rows(&recorder),
@@ -181,9 +181,12 @@ fn a_long_span_loses_nothing() {
 fn bad_time_is_counted() {
     let mut recorder = recorder(1);
     let outer = recorder.enter(&OUTER, at(100)).unwrap();
-    recorder.lap(&A, at(90));
-    recorder.lap(&B, || Reading { ticks: 95, cpu: 1 });
-    recorder.close(outer, NO_PAYLOAD, None, at(u64::MAX));
+    recorder.lap(&A, || 90);
+    recorder.lap(&B, || 95);
+    recorder.close(outer, NO_PAYLOAD, None, || Reading {
+        ticks: u64::MAX,
+        cpu: 1,
+    });
     let report = report(&[&recorder]);
     let anomalies = report.anomalies();
     assert_eq!(
