@@ -1,3 +1,4 @@
 //! Support code shared by the examples, benchmarks and end-to-end tests.
 
 pub mod bench;
+pub mod floor;

@@ -1,6 +1,6 @@
 //! The built-in pair of hosts: two namespaces on a veth, or loopback where that is not allowed.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::{env, io};
 
 use xudp::{Builder, Mode};
@@ -136,6 +136,19 @@ fn shell_word(word: &str) -> String {
     } else {
         format!("'{}'", word.replace('\'', r"'\''"))
     }
+}
+
+/// The local address that the route to `peer` gives, with port 0. Nothing is sent.
+pub fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
+    let any: IpAddr = match peer {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let probe = std::net::UdpSocket::bind((any, 0))?;
+    probe.connect(peer)?;
+    let mut source = probe.local_addr()?;
+    source.set_port(0);
+    Ok(source)
 }
 
 /// The CPUs that the two sides of a link are pinned to.

@@ -1,11 +1,11 @@
 //! Flags and value formats that subcommands share.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use xudp::{Builder, Firewall, Mode, Queues, UdpSocket, Wait};
-use xudp_cli::link::unprivileged_notice;
+use xudp_cli::link::{source_for, unprivileged_notice};
 use xudp_cli::rr::MAX_PAYLOAD;
 
 /// The settings of xudp's sockets. Each overrules its variable.
@@ -89,19 +89,6 @@ impl SocketFlags {
         socket.connect(peer).with_context(unreachable)?;
         Ok(socket)
     }
-}
-
-/// Asks the routing table, and sends nothing.
-fn source_for(peer: SocketAddr) -> std::io::Result<SocketAddr> {
-    let any: IpAddr = match peer {
-        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    let probe = std::net::UdpSocket::bind((any, 0))?;
-    probe.connect(peer)?;
-    let mut source = probe.local_addr()?;
-    source.set_port(0);
-    Ok(source)
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, String> {
