@@ -26,7 +26,14 @@ pub const BUILD: &[&str] = &[
 pub const TESTBED: &[&str] = &["iproute2"];
 
 /// Programs that tests run.
-pub const TEST: &[&str] = &["ethtool", "iputils-ping", "nftables", "socat", "strace"];
+pub const TEST: &[&str] = &[
+    "ethtool",
+    "iputils-ping",
+    "nftables",
+    "socat",
+    "sockperf",
+    "strace",
+];
 
 /// To unpack the lab's kernels, and for its guest to load their modules.
 pub const LAB: &[&str] = &["kmod", "xz-utils"];

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -18,6 +18,9 @@ use signal_hook::flag;
 const INTERRUPTED: u8 = 130;
 
 static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// Takes the progress bar off the screen while a result is printed.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Runs a tool's `main`, with xudp's warnings shown and an error printed on one line.
 ///
@@ -36,7 +39,10 @@ pub fn main(tool: impl FnOnce(&AtomicBool) -> Result<ExitCode>) -> ExitCode {
     match catch_signals().and_then(|()| tool(&STOP)) {
         Ok(code) => code,
         // Ctrl-C also reaches the `ip` commands that build a demo's link, and they then fail.
-        Err(_) if STOP.load(Ordering::Relaxed) => INTERRUPTED.into(),
+        Err(error) if STOP.load(Ordering::Relaxed) => {
+            note(format_args!("interrupted: {error:#}"));
+            INTERRUPTED.into()
+        }
         Err(error) => {
             note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
@@ -64,7 +70,7 @@ pub fn measured(stop: &AtomicBool) -> ExitCode {
 
 /// Prints a result on standard output. A reader that has left, such as `head`, is no error.
 pub fn print(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    match BARS.suspend(|| writeln!(io::stdout(), "{text}")) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("writing to standard output"),
     }
@@ -94,6 +100,7 @@ pub fn with_progress<T>(
     if bar.is_hidden() {
         return work();
     }
+    let bar = BARS.add(bar);
     bar.set_style(ProgressStyle::with_template(template).expect("the template is a constant"));
     thread::scope(|scope| {
         let (_working, finished) = mpsc::channel::<()>();
@@ -109,6 +116,16 @@ pub fn with_progress<T>(
         });
         work()
     })
+}
+
+/// A status for [`with_progress`]: a growing `total`, and how fast it grew since the last look.
+pub fn rate_meter(verb: &str, total: impl Fn() -> u64) -> impl FnMut() -> String {
+    let mut last = (Instant::now(), total());
+    move || {
+        let (then, before) = std::mem::replace(&mut last, (Instant::now(), total()));
+        let rate = (last.1 - before) as f64 / (last.0 - then).as_secs_f64();
+        format!("{} {verb}, {} a second", count(last.1), count(rate as u64))
+    }
 }
 
 /// Runs `work` with a flag that is raised after `limit`, or soon after `stop` is.

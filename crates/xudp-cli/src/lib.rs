@@ -4,10 +4,13 @@
 //! JSON are stable.
 //!
 //! - [`rr`] measures round trips, like netperf's UDP_RR.
+//! - [`flood`] measures one-way rate and loss.
 //! - [`link`] is the built-in pair of hosts that demos run on.
 //! - [`console`] holds what every tool needs: Ctrl-C, the logger and the progress bar.
 
 pub mod console;
+pub mod flood;
 pub mod json;
 pub mod link;
 pub mod rr;
+pub mod threads;

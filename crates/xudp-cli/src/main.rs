@@ -7,8 +7,10 @@ use clap::{Parser, Subcommand};
 
 mod commands {
     pub mod flags;
+    pub mod flood;
     pub mod rr;
     pub mod serve;
+    pub mod sink;
 }
 
 const EXAMPLES: &str = "\
@@ -16,6 +18,7 @@ Examples:
   sudo xudp rr --demo                 xudp beside the kernel, on a built-in pair of hosts
   sudo xudp serve 192.0.2.1:9000      on one host,
   sudo xudp rr 192.0.2.1:9000         and on the other
+  sudo xudp flood --demo --plot f.svg rate and loss against frame size
 
 `xudp help COMMAND` has more.";
 
@@ -31,6 +34,8 @@ struct Cli {
 enum Command {
     Serve(commands::serve::Args),
     Rr(commands::rr::Args),
+    Flood(commands::flood::Args),
+    Sink(commands::sink::Args),
 }
 
 impl Command {
@@ -39,6 +44,8 @@ impl Command {
         match self {
             Self::Serve(args) => args.run(stop),
             Self::Rr(args) => args.run(stop),
+            Self::Flood(args) => args.run(stop),
+            Self::Sink(args) => args.run(stop),
         }
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xudp::{Builder, Firewall, Mode, Queues, UdpSocket, Wait};
 use xudp_cli::link::{source_for, unprivileged_notice};
 use xudp_cli::rr::MAX_PAYLOAD;
+pub use xudp_cli::threads::pinned;
 
 /// The settings of xudp's sockets. Each overrules its variable.
 #[derive(clap::Args)]
@@ -141,16 +142,6 @@ pub fn payload_size(text: &str) -> Result<usize, String> {
         Ok(size @ 1..=MAX_PAYLOAD) => Ok(size),
         _ => Err(format!("use a number of bytes from 1 to {MAX_PAYLOAD}")),
     }
-}
-
-/// Runs `work` on a thread of its own, so that threads which start later are not pinned with it.
-pub fn pinned<T: Send>(cpu: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let thread = || {
-        cpu.map_or(Ok(()), xudp_testbed::pin_to_cpu)?;
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(thread).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// A CPU that this process may use.

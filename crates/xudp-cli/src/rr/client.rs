@@ -88,7 +88,9 @@ impl<S: Socket> Client<'_, S> {
             if more {
                 sent_until = now;
             }
-            if (!more && self.ledger.in_flight() == 0) || self.stop.load(Relaxed) {
+            // A client that was held up may have given up on replies that wait in its socket.
+            let draining = last_reply == now && outcome.lost() > 0;
+            if (!more && self.ledger.in_flight() == 0 && !draining) || self.stop.load(Relaxed) {
                 break;
             }
             let due = gap.map(|gap| clock.after(start, (outcome.sent as f64 * gap) as u64));

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::sync::Barrier;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread::{self, ScopedJoinHandle};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +12,7 @@ use xudp_testbed::pin_to_cpu;
 
 use super::{Outcome, Plan, Served, Socket, Spinning};
 use crate::link::{Cpus, Link, Side};
+use crate::threads::{RaiseOnDrop, join};
 
 /// How soon the server's thread ends after a round.
 const SERVER_WAIT: Duration = Duration::from_millis(8);
@@ -95,12 +96,6 @@ impl<S: Socket> Contender for Ends<S> {
         // The server reads this flag all the time, so nothing that is written may lie near it.
         #[repr(align(128))]
         struct Alone(AtomicBool);
-        struct RaiseOnDrop<'a>(&'a Alone);
-        impl Drop for RaiseOnDrop<'_> {
-            fn drop(&mut self) {
-                self.0.0.store(true, Ordering::Relaxed);
-            }
-        }
 
         let (done, pinned) = (Alone(AtomicBool::new(false)), Barrier::new(2));
         let start_on = |cpu| {
@@ -116,7 +111,7 @@ impl<S: Socket> Contender for Ends<S> {
                 super::serve(server, size, SERVER_WAIT, &done.0, &served)
             });
             let client = scope.spawn(|| {
-                let _ends_the_server = RaiseOnDrop(&done);
+                let _ends_the_server = RaiseOnDrop(&done.0);
                 start_on(cpus.client)?;
                 super::run(client, plan, stop, &AtomicU64::new(0))
             });
@@ -139,10 +134,4 @@ impl<S: Socket> Contender for Ends<S> {
             kernel_datagrams: self.link.kernel_datagrams()?,
         })
     }
-}
-
-fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
-    thread
-        .join()
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -21,4 +21,4 @@ pub use demo::{Comparison, Demo};
 pub use outcome::Outcome;
 pub use plan::{MAX_PAYLOAD, Pace, Plan};
 pub use server::{Served, serve};
-pub use socket::{Socket, Spinning, Wildcard};
+pub use socket::{Socket, Spinning, Wildcard, unless_idle};

@@ -37,7 +37,7 @@ pub trait Socket: Send {
 
 /// Turns the ways in which a receive comes back empty-handed into `None`.
 #[inline]
-pub(crate) fn unless_idle<T>(received: io::Result<T>) -> io::Result<Option<T>> {
+pub fn unless_idle<T>(received: io::Result<T>) -> io::Result<Option<T>> {
     match received {
         Ok(value) => Ok(Some(value)),
         Err(error) => match error.kind() {
