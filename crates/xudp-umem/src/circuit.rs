@@ -1,0 +1,249 @@
+//! A pool and its four rings: the way of a frame, with no system call in it.
+#![allow(unsafe_code)]
+
+use crate::pool::Pool;
+use crate::ring::{Consumer, Descriptor, Producer};
+use crate::{FRAME_SIZE, Frame, HEADROOM};
+
+/// Frames to refill or complete at once. Each such step costs a cache miss on an index that the
+/// kernel also uses; with more at once, the frames grow cold while they wait.
+const CHORE_BATCH: u32 = 32;
+
+/// How many descriptors ahead a received packet is prefetched: enough to cover a miss to another
+/// core, and fewer than the ways of an L1 set, which all packets' first lines share.
+const PREFETCH_AHEAD: u32 = 8;
+
+pub(crate) type FillRing = Producer<u64>;
+pub(crate) type RxRing = Consumer<Descriptor>;
+pub(crate) type TxRing = Producer<Descriptor>;
+pub(crate) type CompletionRing = Consumer<u64>;
+
+/// Where a socket's frames are. Over all sockets of a UMEM, the four places add up to the total.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// The frames whose home is this socket.
+    pub total: u32,
+    /// On the free list.
+    pub free: u32,
+    /// In the fill ring, the driver or the RX ring.
+    pub receiving: u32,
+    /// In the TX ring or the driver.
+    pub sending: u32,
+    /// Handed to the application, less those that it gave to this socket. That is negative if it
+    /// sends frames of other sockets here.
+    pub held: i64,
+}
+
+/// Puts up to `count` free frames in the fill ring.
+///
+/// # Safety
+/// The ring has room for them.
+pub(crate) unsafe fn lend(pool: &mut Pool, fill: &mut FillRing, count: u32) {
+    for index in pool.take(count) {
+        // SAFETY: by the caller's promise.
+        unsafe { fill.push(u64::from(index) * FRAME_SIZE as u64) };
+    }
+    fill.publish();
+}
+
+pub(crate) struct Circuit {
+    pub pool: Pool,
+    fill: FillRing,
+    rx: RxRing,
+    tx: TxRing,
+    completion: CompletionRing,
+    /// The frames to keep lent for receiving. No more than the fill and RX rings hold, so neither
+    /// can overflow: ixgbe delivers a frame twice if the RX ring does.
+    receive_target: u32,
+    /// Free frames that are never lent for receiving, so that sending goes on under a flood.
+    send_reserve: u32,
+    batch: u32,
+}
+
+impl Circuit {
+    /// # Safety
+    /// The rings are those of one socket on the pool's memory. The fill and RX rings start at the
+    /// same index and hold `receive_target` entries; the TX and completion rings start at the same
+    /// index and are equally long. The fill ring has only frames that were taken from this pool.
+    pub unsafe fn new(
+        pool: Pool,
+        fill: FillRing,
+        rx: RxRing,
+        tx: TxRing,
+        completion: CompletionRing,
+        receive_target: u32,
+    ) -> Self {
+        let send_reserve = (pool.len() - receive_target) / 8;
+        let batch = CHORE_BATCH.min(pool.len() / 32).max(1);
+        Self {
+            pool,
+            fill,
+            rx,
+            tx,
+            completion,
+            receive_target,
+            send_reserve,
+            batch,
+        }
+    }
+
+    #[inline]
+    fn receiving(&self) -> u32 {
+        self.fill.position().wrapping_sub(self.rx.position())
+    }
+
+    #[inline]
+    pub fn sending(&self) -> u32 {
+        self.tx.position().wrapping_sub(self.completion.position())
+    }
+
+    #[inline]
+    pub fn send_capacity(&self) -> u32 {
+        self.tx.capacity()
+    }
+
+    #[inline]
+    pub fn ever_lent(&self) -> u32 {
+        self.fill.position()
+    }
+
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.receive_target - self.receiving() >= self.batch
+    }
+
+    #[inline]
+    pub fn ready(&mut self) -> u32 {
+        let known = self.rx.known();
+        self.rx.refresh();
+        // A lone packet is read at once, and earlier ones are on their way already.
+        for ahead in known.max(1)..PREFETCH_AHEAD.min(self.rx.known()) {
+            self.prefetch(ahead);
+        }
+        self.rx.known()
+    }
+
+    #[inline]
+    fn prefetch(&self, ahead: u32) {
+        if let Some(descriptor) = self.rx.peek(ahead) {
+            prefetch(self.pool.address(descriptor.address));
+        }
+    }
+
+    #[inline]
+    pub fn receive(&mut self) -> Option<Frame> {
+        if self.rx.known() == 0 && self.ready() == 0 {
+            return None;
+        }
+        self.prefetch(PREFETCH_AHEAD);
+        let Descriptor { address, len, .. } = self.rx.pop()?;
+        let (index, start) = (address / FRAME_SIZE as u64, address % FRAME_SIZE as u64);
+        let end = start + u64::from(len);
+        // The kernel never reports such a descriptor. The check is cheaper than the trust.
+        if end > FRAME_SIZE as u64
+            || !u32::try_from(index).is_ok_and(|index| self.pool.is_own(index))
+        {
+            return None;
+        }
+        // SAFETY: we lent the frame through the fill ring, and the kernel has now given it back.
+        Some(unsafe { self.pool.hand_out(index as u32, start as u16, end as u16) })
+    }
+
+    #[inline]
+    pub fn alloc(&mut self) -> Option<Frame> {
+        if self.pool.free() == 0 {
+            self.collect();
+        }
+        self.pool.alloc(HEADROOM as u16)
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
+        if self.sending() == self.tx.capacity() {
+            self.collect();
+        }
+        let len = frame.bytes().len() as u32;
+        // An empty descriptor is invalid, and ixgbe never completes an invalid one.
+        if len == 0 || self.sending() == self.tx.capacity() || !self.pool.shares_arena(&frame) {
+            return Err(frame);
+        }
+        let address = self.pool.offset_of(&frame) + frame.headroom() as u64;
+        self.pool.take_back(frame);
+        // SAFETY: the kernel reads descriptors in order and completes only what it has read, and
+        // fewer than a ring's worth are uncompleted.
+        unsafe {
+            self.tx.push(Descriptor {
+                address,
+                len,
+                options: 0,
+            })
+        };
+        Ok(())
+    }
+
+    /// Takes back what the kernel has sent and what was dropped elsewhere.
+    #[inline(never)]
+    pub fn collect(&mut self) {
+        self.pool.reclaim();
+        if self.sending() > 0 {
+            self.completion.refresh();
+            let completion = &mut self.completion;
+            let sent = std::iter::from_fn(|| completion.pop())
+                .map(|address| (address / FRAME_SIZE as u64) as u32);
+            // SAFETY: a completion is the kernel giving up the frame.
+            unsafe { self.pool.complete(sent) };
+            self.completion.publish();
+        }
+    }
+
+    /// Shows the kernel what was received and transmitted, and does the chores that are due.
+    /// Returns whether frames were lent.
+    #[inline]
+    pub fn commit(&mut self) -> bool {
+        self.tx.publish();
+        self.rx.publish();
+        self.is_short() && self.refill()
+    }
+
+    /// Collects completions once there are enough to be worth a look at the ring.
+    #[inline]
+    pub fn collect_if_due(&mut self) {
+        if self.sending() >= self.batch {
+            self.collect();
+        }
+    }
+
+    #[inline(never)]
+    fn refill(&mut self) -> bool {
+        self.collect();
+        let count = (self.receive_target - self.receiving())
+            .min(self.pool.free().saturating_sub(self.send_reserve));
+        // SAFETY: the kernel reads entries in order and receives only into what it has read, and at
+        // most `receive_target` will be unreceived.
+        unsafe { lend(&mut self.pool, &mut self.fill, count) };
+        count > 0
+    }
+
+    pub fn census(&mut self) -> Census {
+        self.collect();
+        Census {
+            total: self.pool.len(),
+            free: self.pool.free(),
+            receiving: self.receiving(),
+            sending: self.sending(),
+            held: self.pool.out(),
+        }
+    }
+}
+
+#[inline]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults, and every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,135 @@
+//! A socket's system calls, and what any thread may see of its rings.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use crate::circuit::TxRing;
+use crate::libxdp::Binding;
+use crate::ring::Indices;
+
+/// Linux 6.17 and later: how many frames one kick may send in copy mode, instead of 32.
+const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+
+/// What came of a [`Doorbell::kick`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Kick {
+    /// Frames that the device discarded, for want of carrier or room. They still complete.
+    pub discarded: u32,
+    /// The kernel takes no more for now, and nothing but another kick will make it go on.
+    pub stalled: bool,
+}
+
+/// The half of an AF_XDP socket that needs no lock. Its descriptor is the one for an XSKMAP, and
+/// polls readable when frames were received.
+#[derive(Clone)]
+pub struct Doorbell {
+    binding: Arc<Binding>,
+    fill: Indices,
+    rx: Indices,
+    tx: Indices,
+    zero_copy: bool,
+}
+
+impl Doorbell {
+    pub(crate) fn new(
+        binding: Arc<Binding>,
+        fill: Indices,
+        rx: Indices,
+        tx: &TxRing,
+    ) -> io::Result<Self> {
+        let [options] = binding.option(libxdp_sys::XDP_OPTIONS)?;
+        let zero_copy = options & libxdp_sys::XDP_OPTIONS_ZEROCOPY != 0;
+        if !zero_copy {
+            binding.try_set(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, tx.capacity());
+            // Copies in flight count against the send buffer, which should not be the tighter limit.
+            let bytes = tx.capacity() * crate::FRAME_SIZE as u32;
+            let _ = binding.try_set(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
+                || binding.try_set(libc::SOL_SOCKET, libc::SO_SNDBUF, bytes);
+        }
+        Ok(Self {
+            binding,
+            fill,
+            rx,
+            tx: tx.indices(),
+            zero_copy,
+        })
+    }
+
+    /// Whether the NIC uses the UMEM directly, as the kernel reported after the bind.
+    #[doc(alias = "XDP_OPTIONS")]
+    #[inline]
+    pub fn is_zero_copy(&self) -> bool {
+        self.zero_copy
+    }
+
+    /// Whether the RX ring has frames that no [`commit`](crate::Xsk::commit) has accounted for.
+    #[inline]
+    pub fn has_received(&self) -> bool {
+        self.rx.consumed() != self.rx.produced()
+    }
+
+    /// The frames that the kernel has ever put in the RX ring, modulo 2^32.
+    #[inline]
+    pub fn ever_received(&self) -> u32 {
+        self.rx.produced()
+    }
+
+    /// Whether the kernel has yet to take committed frames from the TX ring.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.tx.consumed() != self.tx.produced()
+    }
+
+    /// Makes the kernel send what was committed, with as few system calls as the mode allows.
+    #[inline]
+    pub fn kick(&self) -> Kick {
+        if self.zero_copy {
+            // The driver sets the flag and then looks at the ring; we must do the reverse.
+            fence(Ordering::SeqCst);
+            let stalled = self.tx.needs_wakeup() && self.binding.wake_sender().is_err();
+            return Kick {
+                discarded: 0,
+                stalled,
+            };
+        }
+        // Copy mode sends only inside the call, and only so many frames each time.
+        let goal = self.tx.produced();
+        let missing = || goal.wrapping_sub(self.tx.consumed()).cast_signed();
+        let (mut kick, mut left) = (Kick::default(), missing());
+        while left > 0 && !kick.stalled {
+            kick.discarded += u32::from(self.binding.wake_sender() == Err(libc::EBUSY));
+            kick.stalled = std::mem::replace(&mut left, missing()) == left;
+        }
+        kick
+    }
+
+    /// Tells a driver that ran out of frames to look at the fill ring again, if it asks for that.
+    /// [`Xsk::commit`](crate::Xsk::commit) does this whenever it lends frames.
+    #[inline]
+    pub fn wake_receiver(&self) {
+        if self.zero_copy {
+            fence(Ordering::SeqCst);
+            if self.fill.needs_wakeup() {
+                self.binding.wake_receiver();
+            }
+        }
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.binding.fd()
+    }
+}
+
+impl std::fmt::Debug for Doorbell {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Doorbell")
+            .field("fd", &self.as_fd())
+            .field("zero_copy", &self.zero_copy)
+            .finish()
+    }
+}

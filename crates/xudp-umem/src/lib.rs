@@ -1,0 +1,72 @@
+//! Safe AF_XDP frames and rings, on recycled NUMA-local memory.
+//!
+//! A [`Umem`] is memory that the kernel and the process share, cut into frames. Binding it to a
+//! queue gives an [`Xsk`], which moves [`Frame`]s through the four rings, and a [`Doorbell`], which
+//! makes the system calls and lets any thread look at the rings without a lock.
+//!
+//! A frame has one owner at a time:
+//!
+//! ```text
+//!              commit                         receive
+//!        ┌──► fill ring ──► kernel ──► RX ring ───────┐
+//!        │                                            ▼
+//!   free list ◄──────────── recycle, or drop ─────── Frame      (the application's)
+//!     ▲  └───────────────── alloc ─────────────────►  │
+//!     └── completion ring ◄── kernel ◄── TX ring ◄────┘
+//!              commit                         transmit
+//! ```
+//!
+//! Frames are allocated once. The free list hands out the most recently used first, while it is
+//! still in the cache.
+//!
+//! ```no_run
+//! use xudp_umem::{Mode, Umem};
+//!
+//! let mut xsk = Umem::builder().numa_node(Some(0)).build()?.bind("eth1", 0, Mode::Best)?;
+//! // Put `xsk.doorbell()`'s descriptor in your XDP program's XSKMAP here.
+//! while let Some(mut frame) = xsk.receive() {
+//!     if let Some((destination, rest)) = frame.bytes_mut().split_first_chunk_mut::<6>()
+//!         && let Some(source) = rest.first_chunk_mut()
+//!     {
+//!         std::mem::swap(destination, source);
+//!     }
+//!     if let Err(refused) = xsk.transmit(frame) {
+//!         xsk.recycle(refused);
+//!     }
+//! }
+//! xsk.commit();
+//! xsk.doorbell().kick();
+//! # Ok::<(), xudp_umem::Error>(())
+//! ```
+//!
+//! No XDP program is loaded here. The rings do not survive `fork`: a child must neither use nor
+//! drop what it inherits.
+#![cfg(all(target_os = "linux", target_pointer_width = "64"))]
+
+mod circuit;
+mod doorbell;
+mod error;
+mod frame;
+mod libxdp;
+mod mapping;
+#[cfg(test)]
+mod model;
+mod pool;
+mod ring;
+mod umem;
+mod xsk;
+
+pub use circuit::Census;
+pub use doorbell::{Doorbell, Kick};
+pub use error::{Error, Step};
+pub use frame::Frame;
+pub use mapping::Placement;
+pub use umem::{Mode, Umem, UmemBuilder};
+pub use xsk::Xsk;
+
+/// The bytes of one frame. An 82599 rounds a smaller one down to 1024 usable bytes.
+pub const FRAME_SIZE: usize = 4096;
+
+/// Where a packet starts in its frame, which is on a cache line.
+#[doc(alias = "XDP_PACKET_HEADROOM")]
+pub const HEADROOM: usize = 256;

@@ -1,0 +1,214 @@
+//! The memory itself: huge pages where there are any, on the node that was asked for.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::{self, NonNull};
+
+use libc::{c_int, c_ulong};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Where the memory ended up, as the kernel reports it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    node: Option<u32>,
+    huge_pages: bool,
+    refusal: Option<String>,
+}
+
+impl Placement {
+    /// The NUMA node; `None` if the memory spans several, or the kernel does not tell.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.node
+    }
+
+    /// Whether it lies in reserved huge pages. If not, transparent ones were asked for.
+    pub fn huge_pages(&self) -> bool {
+        self.huge_pages
+    }
+
+    /// Why it is not on the node that was asked for.
+    pub fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
+    }
+}
+
+/// Private, zeroed memory that starts on a huge page's boundary.
+pub(crate) struct Mapping {
+    region: NonNull<libc::c_void>,
+    region_len: usize,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it is only an address range; who may touch which bytes is the pool's business.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(
+        len: usize,
+        node: Option<u32>,
+        try_huge_pages: bool,
+    ) -> io::Result<(Self, Placement)> {
+        let mut placement = Placement::default();
+        // Near small pages beat far huge ones, so huge pages are taken from that node or not at all.
+        let huge = try_huge_pages
+            .then(|| Self::in_huge_pages(len, node).ok())
+            .flatten();
+        placement.huge_pages = huge.is_some();
+        let mapping = match huge {
+            Some(mapping) => mapping,
+            None => {
+                let mapping = Self::reserve(len, len + HUGE_PAGE, 0)?;
+                if let Some(node) = node
+                    && let Err(error) = mapping.set_policy(libc::MPOL_PREFERRED, node)
+                {
+                    placement.refusal =
+                        Some(format!("the kernel refused NUMA node {node}: {error}"));
+                }
+                if try_huge_pages {
+                    // Only a hint, which a kernel without transparent huge pages refuses.
+                    let _ = mapping.advise(libc::MADV_HUGEPAGE);
+                }
+                mapping.advise(libc::MADV_POPULATE_WRITE)?;
+                mapping
+            }
+        };
+        placement.node = mapping.read_node();
+        if let Some(node) = node.filter(|&node| placement.node != Some(node)) {
+            placement
+                .refusal
+                .get_or_insert_with(|| format!("NUMA node {node} had too little free memory"));
+        }
+        Ok((mapping, placement))
+    }
+
+    fn in_huge_pages(len: usize, node: Option<u32>) -> io::Result<Self> {
+        let len = len.next_multiple_of(HUGE_PAGE);
+        let mapping = Self::reserve(len, len, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)?;
+        if let Some(node) = node {
+            mapping.set_policy(libc::MPOL_BIND, node)?;
+        }
+        // `fork` copies pinned pages at once, and would fail for want of spare huge ones.
+        mapping.advise(libc::MADV_DONTFORK)?;
+        // Unlike touching the pages, this fails with an error if the node has none.
+        mapping.advise(libc::MADV_POPULATE_WRITE)?;
+        Ok(mapping)
+    }
+
+    fn reserve(len: usize, region_len: usize, flags: c_int) -> io::Result<Self> {
+        let (access, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags,
+        );
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice overlaps nothing.
+        let region = unsafe { libc::mmap(ptr::null_mut(), region_len, access, flags, -1, 0) };
+        let region = NonNull::new(region)
+            .filter(|_| region != libc::MAP_FAILED)
+            .ok_or_else(io::Error::last_os_error)?;
+        let skip = region.addr().get().next_multiple_of(HUGE_PAGE) - region.addr().get();
+        // SAFETY: huge pages come aligned, and a region of small ones has a huge page to spare.
+        let start = unsafe { region.cast::<u8>().add(skip) };
+        Ok(Self {
+            region,
+            region_len,
+            start,
+            len,
+        })
+    }
+
+    fn advise(&self, advice: c_int) -> io::Result<()> {
+        // SAFETY: the range is ours, and none of our advice changes its contents.
+        check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }.into())
+    }
+
+    fn set_policy(&self, policy: c_int, node: u32) -> io::Result<()> {
+        const BITS: usize = c_ulong::BITS as usize;
+        let mut mask: [c_ulong; 1024 / BITS] = [0; _];
+        let word = mask
+            .get_mut(node as usize / BITS)
+            .ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
+        *word = 1 << (node as usize % BITS);
+        // SAFETY: the range is ours, and the kernel reads one bit fewer than it is told: `mask`.
+        check(unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                self.start.as_ptr(),
+                self.len,
+                c_ulong::from(policy as u32),
+                mask.as_ptr(),
+                mask.len() * BITS + 1,
+                0usize,
+            )
+        })
+    }
+
+    /// The node, if evenly spread samples agree on one.
+    fn read_node(&self) -> Option<u32> {
+        const SAMPLES: usize = 64;
+        const MPOL_F_NODE_AND_ADDR: usize = 0b11;
+        let mut nodes = (0..SAMPLES).map(|sample| {
+            let address = self
+                .start
+                .as_ptr()
+                .wrapping_add((self.len - 1) * sample / (SAMPLES - 1));
+            let mut node: c_int = -1;
+            // SAFETY: the kernel writes one integer to `node`, and only looks `address` up.
+            let status = unsafe {
+                libc::syscall(
+                    libc::SYS_get_mempolicy,
+                    &raw mut node,
+                    0usize,
+                    0usize,
+                    address,
+                    MPOL_F_NODE_AND_ADDR,
+                )
+            };
+            u32::try_from(node).ok().filter(|_| status == 0)
+        });
+        let first = nodes.next()??;
+        nodes.all(|node| node == Some(first)).then_some(first)
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+fn check(status: libc::c_long) -> io::Result<()> {
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the region is ours, and the pool drops it only after the last frame. Pages that a
+        // NIC may still write stay pinned by the kernel.
+        unsafe { libc::munmap(self.region.as_ptr(), self.region_len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absent_node_is_reported_and_not_fatal() {
+        for node in [1000, u32::MAX] {
+            let (mapping, placement) = Mapping::new(1 << 20, Some(node), true).unwrap();
+            assert!(mapping.start().addr().get().is_multiple_of(HUGE_PAGE));
+            assert!(
+                placement
+                    .refusal()
+                    .unwrap()
+                    .contains(&format!("refused NUMA node {node}"))
+            );
+            assert_ne!(placement.numa_node(), Some(node));
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Plays the kernel on rings in ordinary memory, and checks that no frame is lost or has two owners.
+#![allow(unsafe_code)]
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use proptest::prelude::*;
+
+use crate::circuit::{Circuit, lend};
+use crate::mapping::Mapping;
+use crate::pool::Pool;
+use crate::ring::{Consumer, Descriptor, Indices, Producer, Ring};
+use crate::{FRAME_SIZE, Frame, HEADROOM};
+
+const FRAMES: u32 = 64;
+const RECEIVE_TARGET: u32 = 32;
+const SEND_RING: u32 = 16;
+
+/// The memory of one ring.
+struct Backing<T>(*mut [u32; 3], *mut [T]);
+
+impl<T> Drop for Backing<T> {
+    fn drop(&mut self) {
+        // SAFETY: both came from boxes, and `Kernel` outlives the circuit's use of them.
+        unsafe { drop((Box::from_raw(self.0), Box::from_raw(self.1))) };
+    }
+}
+
+fn ring<T: Copy + Default>(len: u32, start: u32) -> (Producer<T>, Consumer<T>, Backing<T>) {
+    let backing = Backing(
+        Box::into_raw(Box::new([start, start, 0])),
+        Box::into_raw(vec![T::default(); len as usize].into()),
+    );
+    // SAFETY: the backing is kept beside the two sides, which are made once each.
+    let side = || unsafe {
+        let words = backing.0.cast::<u32>();
+        Ring::new(
+            Indices::new(words, words.add(1), words.add(2)),
+            backing.1.cast::<T>(),
+            len,
+        )
+    };
+    (Producer::new(side()), Consumer::new(side()), backing)
+}
+
+struct Kernel {
+    fill: Consumer<u64>,
+    rx: Producer<Descriptor>,
+    tx: Consumer<Descriptor>,
+    completion: Producer<u64>,
+    in_flight: VecDeque<u64>,
+    _backing: ([Backing<u64>; 2], [Backing<Descriptor>; 2]),
+}
+
+fn push_checked<T>(ring: &mut Producer<T>, entry: T) {
+    let used = ring.position().wrapping_sub(ring.indices().consumed());
+    assert!(used < ring.capacity(), "the kernel found a ring full");
+    // SAFETY: just checked.
+    unsafe { ring.push(entry) };
+    ring.publish();
+}
+
+impl Kernel {
+    fn deliver(&mut self, pool: &Pool, packet: &[u8]) -> bool {
+        self.fill.refresh();
+        assert!(
+            self.fill.known() <= RECEIVE_TARGET,
+            "the fill ring overflowed"
+        );
+        let Some(chunk) = self.fill.pop() else {
+            return false;
+        };
+        self.fill.publish();
+        let address = chunk + HEADROOM as u64;
+        // SAFETY: the frame was lent to us, and the packet fits it.
+        unsafe {
+            pool.address(address)
+                .cast_mut()
+                .copy_from(packet.as_ptr(), packet.len())
+        };
+        push_checked(
+            &mut self.rx,
+            Descriptor {
+                address,
+                len: packet.len() as u32,
+                options: 0,
+            },
+        );
+        true
+    }
+
+    /// Completes the newest frame first if asked, as copy mode may.
+    fn send(&mut self, newest_first: bool) {
+        self.tx.refresh();
+        assert!(self.tx.known() <= SEND_RING, "the TX ring overflowed");
+        while let Some(descriptor) = self.tx.pop() {
+            assert!(descriptor.len > 0);
+            self.in_flight.push_back(descriptor.address);
+        }
+        self.tx.publish();
+        let done = if newest_first {
+            self.in_flight.pop_back()
+        } else {
+            self.in_flight.pop_front()
+        };
+        if let Some(address) = done {
+            push_checked(&mut self.completion, address);
+        }
+    }
+}
+
+/// Sockets on one arena, with every ring index at `start`.
+fn sockets(count: u32, start: u32) -> Vec<(Circuit, Kernel)> {
+    let (mapping, _) = Mapping::new((count * FRAMES) as usize * FRAME_SIZE, None, false).unwrap();
+    let socket = |mut pool: Pool| {
+        let (mut fill, kernel_fill, a) = ring(RECEIVE_TARGET, start);
+        let (kernel_rx, rx, b) = ring(RECEIVE_TARGET, start);
+        let (tx, kernel_tx, c) = ring(SEND_RING, start);
+        let (kernel_completion, completion, d) = ring(SEND_RING, start);
+        // SAFETY: the rings are empty and sized as `Circuit` demands.
+        let circuit = unsafe {
+            lend(&mut pool, &mut fill, RECEIVE_TARGET);
+            Circuit::new(pool, fill, rx, tx, completion, RECEIVE_TARGET)
+        };
+        let (in_flight, _backing) = (VecDeque::new(), ([a, d], [b, c]));
+        (
+            circuit,
+            Kernel {
+                fill: kernel_fill,
+                rx: kernel_rx,
+                tx: kernel_tx,
+                completion: kernel_completion,
+                in_flight,
+                _backing,
+            },
+        )
+    };
+    Pool::split(mapping, count, FRAMES)
+        .0
+        .into_iter()
+        .map(socket)
+        .collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        failure_persistence: None,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn frames_are_conserved_and_have_one_owner(
+        before_wrap in 0..100u32,
+        steps in prop::collection::vec((0..9u8, 0..3usize, any::<usize>()), 0..2000),
+    ) {
+        let mut sockets = sockets(3, 0u32.wrapping_sub(before_wrap));
+        // Each held frame with the mark that it was given, which a second owner would overwrite.
+        let mut held: Vec<(Frame, [u8; 8])> = Vec::new();
+        let mut expected = [const { VecDeque::new() }; 3];
+        for (serial, (action, socket, pick)) in steps.into_iter().enumerate() {
+            let (circuit, kernel) = &mut sockets[socket];
+            let mark = (serial as u64).to_ne_bytes();
+            let mut take = || (!held.is_empty()).then(|| held.swap_remove(pick % held.len()));
+            match action {
+                0 | 1 => expected[socket].extend(kernel.deliver(&circuit.pool, &mark).then_some(mark)),
+                2 => match (circuit.receive(), expected[socket].pop_front()) {
+                    (Some(frame), Some(mark)) => held.push((frame, mark)),
+                    (frame, mark) => prop_assert!(frame.is_none() && mark.is_none()),
+                },
+                3 => held.extend(circuit.alloc().and_then(|mut frame| frame.append(&mark).then_some((frame, mark)))),
+                4 => {
+                    let refused = take().and_then(|(frame, mark)| Some((circuit.transmit(frame).err()?, mark)));
+                    held.extend(refused);
+                }
+                5 => take().into_iter().for_each(|(frame, _)| circuit.pool.recycle(frame)),
+                6 => drop(take()),
+                7 => kernel.send(pick % 2 == 0),
+                _ => drop(circuit.commit()),
+            }
+            prop_assert!(held.iter().all(|(frame, mark)| frame.bytes() == mark));
+        }
+        let chunks: HashSet<_> = held.iter().map(|(frame, _)| frame.chunk()).collect();
+        prop_assert_eq!(chunks.len(), held.len());
+        sockets.iter_mut().for_each(|(circuit, _)| circuit.collect());
+        let counts: Vec<_> = sockets.iter_mut().map(|(circuit, _)| circuit.census()).collect();
+        prop_assert_eq!(counts.iter().map(|census| census.held).sum::<i64>(), held.len() as i64);
+        let elsewhere: u32 = counts.iter().map(|census| census.free + census.receiving + census.sending).sum();
+        prop_assert_eq!(elsewhere + held.len() as u32, 3 * FRAMES);
+    }
+}
+
+#[test]
+fn the_frame_used_last_is_used_next_and_starts_on_a_cache_line() {
+    let (circuit, _) = &mut sockets(1, 0)[0];
+    let (first, second) = (circuit.alloc().unwrap(), circuit.alloc().unwrap());
+    let address = first.bytes().as_ptr();
+    assert!(address.addr().is_multiple_of(128));
+    circuit.pool.recycle(second);
+    circuit.pool.recycle(first);
+    assert_eq!(circuit.alloc().unwrap().bytes().as_ptr(), address);
+}
+
+#[test]
+fn no_safe_call_shows_an_earlier_packet() {
+    let (circuit, _) = &mut sockets(1, 0)[0];
+    let mut frame = circuit.alloc().unwrap();
+    frame.grow_front(frame.headroom()).unwrap().fill(0xEE);
+    frame.grow_back(frame.tailroom()).unwrap().fill(0xEE);
+    assert!(frame.grow_front(1).is_none() && frame.grow_back(1).is_none() && !frame.append(&[1]));
+    circuit.pool.recycle(frame);
+    let mut frame = circuit.alloc().unwrap();
+    assert!(frame.bytes().is_empty());
+    frame.grow_front(HEADROOM).unwrap();
+    frame.grow_back(FRAME_SIZE - HEADROOM).unwrap();
+    assert_eq!(frame.bytes(), [0; FRAME_SIZE]);
+}
+
+#[test]
+fn empty_frames_and_those_of_another_umem_are_handed_back() {
+    let (mut ours, mut theirs) = (sockets(1, 0), sockets(1, 0));
+    let empty = ours[0].0.alloc().unwrap();
+    assert!(ours[0].0.transmit(empty).is_err());
+    let mut stranger = theirs[0].0.alloc().unwrap();
+    assert!(stranger.append(b"x"));
+    let stranger = ours[0].0.transmit(stranger).unwrap_err();
+    ours[0].0.pool.recycle(stranger);
+    assert_eq!((ours[0].0.census().held, theirs[0].0.census().held), (0, 0));
+}
+
+#[test]
+fn the_memory_lives_until_the_last_frame_is_dropped() {
+    let mut sockets = sockets(1, 0);
+    let released = Arc::new(AtomicU32::new(0));
+    let hook = Arc::clone(&released);
+    sockets[0]
+        .0
+        .pool
+        .set_tag_hook(Box::new(move |tag| hook.store(tag, Ordering::Relaxed)));
+    let mut frame = sockets[0].0.alloc().unwrap();
+    frame.set_tag(7);
+    drop(sockets);
+    assert!(frame.append(b"still mapped"));
+    assert_eq!(Arc::strong_count(&released), 2);
+    std::thread::spawn(move || drop(frame)).join().unwrap();
+    assert_eq!(
+        (
+            Arc::strong_count(&released),
+            released.load(Ordering::Relaxed)
+        ),
+        (1, 7)
+    );
+}

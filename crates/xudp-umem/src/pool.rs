@@ -1,0 +1,328 @@
+//! Who owns which frame, and how long the memory lives.
+//!
+//! An [`Arena`] is the memory of one UMEM. Each socket on it has a [`Pool`]: a range of frames that
+//! always come home to it. A frame that is dropped on any thread goes on its home's lock-free
+//! return list, which the pool empties when it runs short.
+//!
+//! The arena must outlive every [`Frame`], but a reference count per frame would cost two atomic
+//! operations per packet. So each [`Lease`] adds a huge bias to the count and notes privately how
+//! many frames it has handed out. Dropping a frame subtracts one, and dropping a lease swaps its
+//! bias for its note. The count is zero exactly when no lease and no frame is left.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering, fence};
+
+use crate::mapping::Mapping;
+use crate::{FRAME_SIZE, Frame};
+
+/// More than all frames that will ever cross from one pool to another: 22 years at 100 Mpps.
+const BIAS: i64 = 1 << 56;
+/// Leases are one more than this at most, which keeps the count within its type.
+pub(crate) const MAX_POOLS: u32 = 64;
+const END_OF_LIST: u32 = u32::MAX;
+
+pub(crate) type TagHook = Box<dyn Fn(u32) + Send + Sync>;
+
+#[repr(align(128))]
+struct Home {
+    returned: AtomicU32,
+    tag_hook: OnceLock<TagHook>,
+}
+
+pub(crate) struct Arena {
+    mapping: Mapping,
+    frames_per_pool: u32,
+    /// Each frame's successor on a return list. Kept outside the frames, which the kernel writes.
+    links: Box<[AtomicU32]>,
+    homes: Box<[Home]>,
+    count: AtomicI64,
+}
+
+impl Arena {
+    #[inline]
+    pub fn index_of(&self, chunk: NonNull<u8>) -> u32 {
+        ((chunk.addr().get() - self.mapping.start().addr().get()) / FRAME_SIZE) as u32
+    }
+
+    fn home_of(&self, index: u32) -> &Home {
+        &self.homes[(index / self.frames_per_pool) as usize]
+    }
+
+    pub fn report_tag(&self, index: u32, tag: u32) {
+        if let Some(hook) = self.home_of(index).tag_hook.get() {
+            hook(tag);
+        }
+    }
+
+    /// Puts the frames from `first` to `last`, already linked and of one home, on its return list.
+    pub fn send_home(&self, first: u32, last: u32) {
+        let head = &self.home_of(first).returned;
+        let mut next = head.load(Ordering::Relaxed);
+        loop {
+            self.links[last as usize].store(next, Ordering::Relaxed);
+            // The list is only ever taken whole, so a head that looks unchanged is as good.
+            match head.compare_exchange_weak(next, first, Ordering::Release, Ordering::Relaxed) {
+                Ok(_) => return,
+                Err(newer) => next = newer,
+            }
+        }
+    }
+
+    /// Gives up `share` of the count, and frees the arena if that was all.
+    ///
+    /// # Safety
+    /// The caller owns that share, and does not use the arena afterwards.
+    pub unsafe fn release(arena: NonNull<Self>, share: i64) {
+        // SAFETY: the caller's share keeps the arena alive up to this subtraction.
+        if unsafe { (*arena.as_ptr()).count.fetch_sub(share, Ordering::Release) } == share {
+            fence(Ordering::Acquire);
+            // SAFETY: it came from a box, and at zero nobody else refers to it.
+            drop(unsafe { Box::from_raw(arena.as_ptr()) });
+        }
+    }
+}
+
+/// Keeps an arena alive.
+pub(crate) struct Lease {
+    arena: NonNull<Arena>,
+    /// Frames handed out less frames taken back. Negative if others' frames were sent here.
+    out: i64,
+}
+
+// SAFETY: the arena is `Send + Sync`, and the count decides who frees it.
+unsafe impl Send for Lease {}
+// SAFETY: a shared lease only gives out the shared arena.
+unsafe impl Sync for Lease {}
+
+impl Lease {
+    #[inline]
+    fn arena(&self) -> &Arena {
+        // SAFETY: our bias is part of the count.
+        unsafe { self.arena.as_ref() }
+    }
+
+    pub fn memory(&self) -> NonNull<u8> {
+        self.arena().mapping.start()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // SAFETY: this is our bias, less what the frames that we handed out will subtract.
+        unsafe { Arena::release(self.arena, BIAS - self.out) };
+    }
+}
+
+/// One socket's frames.
+pub(crate) struct Pool {
+    lease: Lease,
+    /// The arena's first byte, kept here to spare a load per packet.
+    memory: NonNull<u8>,
+    first: u32,
+    len: u32,
+    arena_len: u32,
+    /// A stack, so that the frame most recently used is used next.
+    free: Vec<u32>,
+}
+
+// SAFETY: `memory` belongs to the lease's arena, and the pool never touches the bytes.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    /// Cuts `mapping`, which holds at least `pools * len` frames, into pools. The extra lease is for
+    /// whoever registers the memory with the kernel.
+    pub fn split(mapping: Mapping, pools: u32, len: u32) -> (Vec<Self>, Lease) {
+        assert!(pools <= MAX_POOLS);
+        let memory = mapping.start();
+        let home = |_| Home {
+            returned: AtomicU32::new(END_OF_LIST),
+            tag_hook: OnceLock::new(),
+        };
+        let arena = NonNull::from(Box::leak(Box::new(Arena {
+            mapping,
+            frames_per_pool: len,
+            links: (0..pools * len)
+                .map(|_| AtomicU32::new(END_OF_LIST))
+                .collect(),
+            homes: (0..pools).map(home).collect(),
+            count: AtomicI64::new(BIAS * i64::from(pools + 1)),
+        })));
+        let pool = |position| {
+            let first = position * len;
+            let free = (first..first + len).rev().collect();
+            Self {
+                lease: Lease { arena, out: 0 },
+                memory,
+                first,
+                len,
+                arena_len: pools * len,
+                free,
+            }
+        };
+        ((0..pools).map(pool).collect(), Lease { arena, out: 0 })
+    }
+
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline]
+    pub fn free(&self) -> u32 {
+        self.free.len() as u32
+    }
+
+    pub fn out(&self) -> i64 {
+        self.lease.out
+    }
+
+    pub fn set_tag_hook(&self, hook: TagHook) -> bool {
+        self.lease
+            .arena()
+            .home_of(self.first)
+            .tag_hook
+            .set(hook)
+            .is_ok()
+    }
+
+    #[inline]
+    pub fn is_own(&self, index: u32) -> bool {
+        index.wrapping_sub(self.first) < self.len
+    }
+
+    #[inline]
+    pub fn shares_arena(&self, frame: &Frame) -> bool {
+        frame.arena() == self.lease.arena
+    }
+
+    /// The frame's byte offset in the arena. Meaningless for a frame of another arena.
+    #[inline]
+    pub fn offset_of(&self, frame: &Frame) -> u64 {
+        frame
+            .chunk()
+            .addr()
+            .get()
+            .wrapping_sub(self.memory.addr().get()) as u64
+    }
+
+    /// Arenas do not overlap, so the address alone tells.
+    #[inline]
+    pub fn is_home_of(&self, frame: &Frame) -> bool {
+        (self.offset_of(frame) / FRAME_SIZE as u64).wrapping_sub(self.first.into())
+            < self.len.into()
+    }
+
+    #[inline]
+    pub fn address(&self, offset: u64) -> *const u8 {
+        self.memory.as_ptr().wrapping_add(offset as usize)
+    }
+
+    /// Takes up to `count` frames off the free list, most recently used first.
+    #[inline]
+    pub fn take(&mut self, count: u32) -> impl Iterator<Item = u32> + '_ {
+        self.free
+            .drain(self.free.len().saturating_sub(count as usize)..)
+            .rev()
+    }
+
+    #[inline]
+    pub fn alloc(&mut self, start: u16) -> Option<Frame> {
+        let index = self.free.pop()?;
+        // SAFETY: it was on the free list, where each frame is at most once and has no other owner.
+        Some(unsafe { self.hand_out(index, start, start) })
+    }
+
+    /// # Safety
+    /// `index` is a frame of this arena that nobody else owns, the kernel included, and
+    /// `start <= end <= FRAME_SIZE`.
+    #[inline]
+    pub unsafe fn hand_out(&mut self, index: u32, start: u16, end: u16) -> Frame {
+        self.lease.out += 1;
+        // SAFETY: the frame lies in the arena, is the caller's to give, and was just noted as out.
+        unsafe {
+            Frame::new(
+                self.lease.arena,
+                self.memory.add(index as usize * FRAME_SIZE),
+                start,
+                end,
+            )
+        }
+    }
+
+    /// Ends the application's ownership of a frame of this arena, and reports its tag.
+    #[inline]
+    pub fn take_back(&mut self, frame: Frame) {
+        debug_assert!(self.shares_arena(&frame));
+        frame.dissolve();
+        self.lease.out -= 1;
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, frame: Frame) {
+        if self.is_home_of(&frame) {
+            let index = (self.offset_of(&frame) / FRAME_SIZE as u64) as u32;
+            self.take_back(frame);
+            self.free.push(index);
+        }
+    }
+
+    /// Takes frames that the kernel has finished sending. Those of other pools go home.
+    ///
+    /// # Safety
+    /// Nobody else owns them, the kernel included.
+    #[inline]
+    pub unsafe fn complete(&mut self, frames: impl Iterator<Item = u32>) {
+        let mut chain: Option<(u32, u32)> = None;
+        let mut foreign = 0;
+        for index in frames {
+            if self.is_own(index) {
+                self.free.push(index);
+            } else if index < self.arena_len {
+                let arena = self.lease.arena();
+                foreign += 1;
+                chain = Some(match chain {
+                    Some((first, last)) if first / self.len == index / self.len => {
+                        arena.links[index as usize].store(first, Ordering::Relaxed);
+                        (index, last)
+                    }
+                    Some((first, last)) => {
+                        arena.send_home(first, last);
+                        (index, index)
+                    }
+                    None => (index, index),
+                });
+            }
+        }
+        if let Some((first, last)) = chain {
+            // Booked as handed out and dropped, which is how their home will count them.
+            self.lease.arena().send_home(first, last);
+            self.lease
+                .arena()
+                .count
+                .fetch_sub(foreign, Ordering::Relaxed);
+            self.lease.out += foreign;
+        }
+    }
+
+    /// Moves the frames on the return list to the free list.
+    pub fn reclaim(&mut self) {
+        let arena = self.lease.arena();
+        let head = &arena.home_of(self.first).returned;
+        if head.load(Ordering::Relaxed) == END_OF_LIST {
+            return;
+        }
+        let mut index = head.swap(END_OF_LIST, Ordering::Acquire);
+        let before = self.free.len();
+        while let Some(link) = arena.links.get(index as usize) {
+            self.free.push(index);
+            index = link.load(Ordering::Relaxed);
+        }
+        // Moving the drops from the count to our note keeps the note equal to the frames that are out.
+        let reclaimed = (self.free.len() - before) as i64;
+        arena.count.fetch_add(reclaimed, Ordering::Relaxed);
+        self.lease.out -= reclaimed;
+    }
+}

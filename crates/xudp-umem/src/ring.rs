@@ -1,0 +1,219 @@
+//! The rings that the kernel shares with us.
+//!
+//! xsk-rs reaches them through one call into libxdp per descriptor and two per batch, and cannot
+//! look at one without `&mut`. These are the same few loads and stores, inlined.
+//!
+//! A producer here never reads the consumer's index, whose cache line the kernel keeps writing.
+//! [`Circuit`](crate::circuit::Circuit) counts the frames in flight instead, and never has more
+//! than a ring holds.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// `struct xdp_desc`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Descriptor {
+    pub address: u64,
+    pub len: u32,
+    pub options: u32,
+}
+const _: () = assert!(size_of::<Descriptor>() == size_of::<libxdp_sys::xdp_desc>());
+
+/// A ring's indices and flags, which any thread may read.
+#[derive(Clone, Copy)]
+pub(crate) struct Indices {
+    producer: NonNull<AtomicU32>,
+    consumer: NonNull<AtomicU32>,
+    flags: NonNull<AtomicU32>,
+}
+
+// SAFETY: they point to atomics.
+unsafe impl Send for Indices {}
+// SAFETY: as above.
+unsafe impl Sync for Indices {}
+
+impl Indices {
+    /// # Safety
+    /// The three stay valid while this value, a copy or a ring made from it is in use.
+    pub unsafe fn new(producer: *mut u32, consumer: *mut u32, flags: *mut u32) -> Self {
+        let atomic = |pointer: *mut u32| NonNull::new(pointer.cast()).expect("a mapped ring");
+        Self {
+            producer: atomic(producer),
+            consumer: atomic(consumer),
+            flags: atomic(flags),
+        }
+    }
+
+    #[inline]
+    fn cell(&self, pointer: NonNull<AtomicU32>) -> &AtomicU32 {
+        // SAFETY: valid by the promise to `new`, and the kernel accesses it atomically too.
+        unsafe { pointer.as_ref() }
+    }
+
+    #[inline]
+    pub fn produced(&self) -> u32 {
+        self.cell(self.producer).load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn consumed(&self) -> u32 {
+        self.cell(self.consumer).load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn needs_wakeup(&self) -> bool {
+        self.cell(self.flags).load(Ordering::Relaxed) & libxdp_sys::XDP_RING_NEED_WAKEUP != 0
+    }
+}
+
+/// A ring's memory.
+pub(crate) struct Ring<T> {
+    pub indices: Indices,
+    entries: NonNull<T>,
+    mask: u32,
+}
+
+// SAFETY: the entries are plain data, and the indices decide whose turn it is.
+unsafe impl<T: Send> Send for Ring<T> {}
+// SAFETY: a shared ring reads only entries that are its own until it is borrowed exclusively.
+unsafe impl<T: Sync> Sync for Ring<T> {}
+
+impl<T> Ring<T> {
+    /// # Safety
+    /// `entries` points to `len` entries, a power of two, that stay valid while this is in use. No
+    /// other value takes the same side of the ring, and the other side follows the protocol.
+    pub unsafe fn new(indices: Indices, entries: *mut T, len: u32) -> Self {
+        Self {
+            indices,
+            entries: NonNull::new(entries).expect("a mapped ring"),
+            mask: len - 1,
+        }
+    }
+
+    #[inline]
+    fn entry(&self, position: u32) -> NonNull<T> {
+        // SAFETY: the mask keeps the offset within the entries.
+        unsafe { self.entries.add((position & self.mask) as usize) }
+    }
+}
+
+/// The side that writes entries.
+pub(crate) struct Producer<T> {
+    ring: Ring<T>,
+    next: u32,
+    published: u32,
+}
+
+impl<T> Producer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        let next = ring.indices.produced();
+        Self {
+            ring,
+            next,
+            published: next,
+        }
+    }
+
+    pub fn indices(&self) -> Indices {
+        self.ring.indices
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.ring.mask + 1
+    }
+
+    /// Entries ever pushed, modulo 2^32.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.next
+    }
+
+    /// # Safety
+    /// The consumer has read the entry that was pushed a whole ring ago.
+    #[inline]
+    pub unsafe fn push(&mut self, entry: T) {
+        // SAFETY: the consumer is done with the old entry, and does not see the new until `publish`.
+        unsafe { self.ring.entry(self.next).write(entry) };
+        self.next = self.next.wrapping_add(1);
+    }
+
+    #[inline]
+    pub fn publish(&mut self) {
+        if self.published != self.next {
+            self.published = self.next;
+            self.ring
+                .indices
+                .cell(self.ring.indices.producer)
+                .store(self.next, Ordering::Release);
+        }
+    }
+}
+
+/// The side that reads entries.
+pub(crate) struct Consumer<T> {
+    ring: Ring<T>,
+    next: u32,
+    /// The producer's index when we last looked.
+    end: u32,
+    published: u32,
+}
+
+impl<T: Copy> Consumer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        let next = ring.indices.consumed();
+        Self {
+            ring,
+            next,
+            end: next,
+            published: next,
+        }
+    }
+
+    pub fn indices(&self) -> Indices {
+        self.ring.indices
+    }
+
+    /// Entries ever popped, modulo 2^32.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.next
+    }
+
+    /// Entries that were there at the last `refresh`, and are not popped yet.
+    #[inline]
+    pub fn known(&self) -> u32 {
+        self.end.wrapping_sub(self.next)
+    }
+
+    #[inline]
+    pub fn refresh(&mut self) {
+        self.end = self.ring.indices.produced();
+    }
+
+    #[inline]
+    pub fn peek(&self, ahead: u32) -> Option<T> {
+        // SAFETY: the producer published this entry, and leaves it alone until we publish it as read.
+        (ahead < self.known())
+            .then(|| unsafe { self.ring.entry(self.next.wrapping_add(ahead)).read() })
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<T> {
+        let entry = self.peek(0)?;
+        self.next = self.next.wrapping_add(1);
+        Some(entry)
+    }
+
+    #[inline]
+    pub fn publish(&mut self) {
+        if self.published != self.next {
+            self.published = self.next;
+            self.ring
+                .indices
+                .cell(self.ring.indices.consumer)
+                .store(self.next, Ordering::Release);
+        }
+    }
+}

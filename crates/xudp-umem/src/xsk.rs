@@ -1,0 +1,153 @@
+//! A bound socket's rings.
+
+use crate::circuit::Circuit;
+use crate::{Census, Doorbell, Frame};
+
+/// An AF_XDP socket's frames and rings, bound to one queue.
+///
+/// [`receive`](Self::receive) and [`transmit`](Self::transmit) touch no index that the kernel
+/// reads. End each batch with [`commit`](Self::commit) and, after transmitting,
+/// [`Doorbell::kick`].
+pub struct Xsk {
+    circuit: Circuit,
+    doorbell: Doorbell,
+    receive_capacity: u32,
+}
+
+impl Xsk {
+    pub(crate) fn new(circuit: Circuit, doorbell: Doorbell, receive_capacity: u32) -> Self {
+        Self {
+            circuit,
+            doorbell,
+            receive_capacity,
+        }
+    }
+
+    /// The half that makes system calls. Clone it to use it without this one.
+    #[inline]
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    /// How many frames can be received now.
+    #[inline]
+    pub fn ready(&mut self) -> u32 {
+        self.circuit.ready()
+    }
+
+    /// The next received frame.
+    #[inline]
+    pub fn receive(&mut self) -> Option<Frame> {
+        self.circuit.receive()
+    }
+
+    /// A free frame, with an empty packet at [`HEADROOM`](crate::HEADROOM).
+    #[inline]
+    pub fn alloc(&mut self) -> Option<Frame> {
+        self.circuit.alloc()
+    }
+
+    /// Queues a frame for sending. Hands it back if it is empty, lies in another UMEM, or
+    /// [`send_capacity`](Self::send_capacity) frames are in flight.
+    #[inline]
+    pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
+        self.circuit.transmit(frame)
+    }
+
+    /// Frees a frame. This is a drop, but cheaper for a frame whose home is this socket.
+    #[inline]
+    pub fn recycle(&mut self, frame: Frame) {
+        self.circuit.pool.recycle(frame);
+    }
+
+    /// Shows the kernel what was received and transmitted, and refills the fill ring when due.
+    #[inline]
+    pub fn commit(&mut self) {
+        if self.circuit.commit() {
+            self.doorbell.wake_receiver();
+        }
+    }
+
+    /// Takes back the frames that were sent, or dropped elsewhere. The other methods do so when
+    /// they run short; calling this earlier reuses frames while they are in the cache.
+    #[inline]
+    pub fn collect(&mut self) {
+        self.circuit.collect();
+    }
+
+    /// Like [`collect`](Self::collect), once enough frames are in flight to be worth it.
+    #[inline]
+    pub fn collect_if_due(&mut self) {
+        self.circuit.collect_if_due();
+    }
+
+    /// Whether the frame lies in this socket's UMEM, so that it can be transmitted here.
+    #[inline]
+    pub fn can_transmit(&self, frame: &Frame) -> bool {
+        self.circuit.pool.shares_arena(frame)
+    }
+
+    /// Whether the frame came from this socket.
+    #[inline]
+    pub fn is_home_of(&self, frame: &Frame) -> bool {
+        self.circuit.pool.is_home_of(frame)
+    }
+
+    /// The frames on the free list.
+    #[inline]
+    pub fn free(&self) -> u32 {
+        self.circuit.pool.free()
+    }
+
+    /// The frames that were transmitted and not collected yet.
+    #[inline]
+    pub fn sending(&self) -> u32 {
+        self.circuit.sending()
+    }
+
+    /// The most frames that can be in flight.
+    #[inline]
+    pub fn send_capacity(&self) -> u32 {
+        self.circuit.send_capacity()
+    }
+
+    /// The frames that are kept lent for receiving.
+    pub fn receive_capacity(&self) -> u32 {
+        self.receive_capacity
+    }
+
+    /// The frames ever lent for receiving, modulo 2^32. An XDP program that redirects fewer than
+    /// this in all never runs the driver dry.
+    #[inline]
+    pub fn ever_lent(&self) -> u32 {
+        self.circuit.ever_lent()
+    }
+
+    /// Whether a refill is due. After a [`commit`](Self::commit) this means that no frames were
+    /// free: commit again when some may have come back.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.circuit.is_short()
+    }
+
+    /// Counts the frames.
+    pub fn census(&mut self) -> Census {
+        self.circuit.census()
+    }
+
+    /// Calls `hook` with the [tag](Frame::set_tag) of each of this socket's frames that the
+    /// application lets go, on whichever thread that happens. Returns false, and changes nothing,
+    /// if there is a hook already.
+    pub fn on_tag_release(&mut self, hook: impl Fn(u32) + Send + Sync + 'static) -> bool {
+        self.circuit.pool.set_tag_hook(Box::new(hook))
+    }
+}
+
+impl std::fmt::Debug for Xsk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Xsk")
+            .field("doorbell", &self.doorbell)
+            .field("free", &self.free())
+            .finish()
+    }
+}
