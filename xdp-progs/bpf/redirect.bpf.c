@@ -1,0 +1,360 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * Redirects the plain UDP datagrams of open sockets to AF_XDP, and passes everything else. Passing
+ * is always safe, because a kernel socket stands behind each of ours; so in doubt, it passes.
+ *
+ * It never subtracts packet pointers, which would need CAP_PERFMON.
+ */
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/udp.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "redirect.h"
+
+#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+
+#define IP_FRAGMENTED 0x3fff
+#define ICMP_UNREACHABLE 3
+#define ICMP_FRAGMENTATION_NEEDED 4
+#define ICMP_REDIRECT 5
+#define ICMPV6_TOO_BIG 2
+#define ICMPV6_REDIRECT 137
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, 1);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(struct interface));
+} xudp_interface SEC(".maps");
+
+/* The loader sizes these two by the number of queues. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(struct queue));
+} xudp_queues SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_XSKMAP);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(__u32));
+} xudp_xsks SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_ADDRESSES);
+	__type(key, struct address);
+	__type(value, __u8);
+} xudp_addresses SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_MEMBERSHIPS);
+	__type(key, struct membership);
+	__type(value, __u8);
+} xudp_groups SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_SOURCE_PREFIXES);
+	__type(key, struct source_prefix);
+	__type(value, __u8);
+} xudp_sources SEC(".maps");
+
+struct datagram {
+	struct address source, destination;
+	__be16 source_port, port;
+	__u32 family; /* TAKES_V4 or TAKES_V6 */
+	__u32 ip_length;
+	__u32 to_group;
+};
+
+/*
+ * Replaces the MAC addresses of a redirected frame, which have done their job. Unlike XDP metadata,
+ * this works with every driver and kernel.
+ */
+struct label {
+	__u16 slot;
+	__u32 generation;
+	__u16 time_high; /* 48 bits of CLOCK_MONOTONIC, if the socket asks */
+	__u32 time_low;
+} __attribute__((packed));
+
+static __always_inline struct address mapped(__be32 address)
+{
+	__u64 low = 0xffffULL << 32 | bpf_ntohl(address);
+
+	return (struct address){ .low = bpf_cpu_to_be64(low) };
+}
+
+static __always_inline bool same(const struct address *a, const struct address *b)
+{
+	return ((a->low ^ b->low) | (a->high ^ b->high)) == 0;
+}
+
+/* src/layout.rs computes the same. */
+static __always_inline __u32 mix(__u64 word)
+{
+	return ((word ^ word >> 32) * 0x9e3779b97f4a7c15ULL) >> 32;
+}
+
+static __always_inline bool parse_ipv4(struct iphdr *ip, void *end, struct interface *interface,
+				       struct datagram *datagram)
+{
+	struct udphdr *udp = (void *)(ip + 1);
+
+	if ((void *)(udp + 1) > end || *(__u8 *)ip != 0x45)
+		return false;
+	if (ip->protocol == IPPROTO_ICMP) {
+		__u8 *icmp = (void *)udp;
+
+		if (icmp[0] == ICMP_REDIRECT ||
+		    (icmp[0] == ICMP_UNREACHABLE && icmp[1] == ICMP_FRAGMENTATION_NEEDED))
+			__sync_fetch_and_add(&interface->route_errors, 1);
+	}
+	if (ip->protocol != IPPROTO_UDP || ip->frag_off & bpf_htons(IP_FRAGMENTED))
+		return false;
+
+	__u32 source_net = bpf_ntohl(ip->saddr) >> 24;
+
+	if (source_net == 0 || source_net == 127 || source_net >= 224)
+		return false;
+	datagram->source = mapped(ip->saddr);
+	datagram->destination = mapped(ip->daddr);
+	datagram->source_port = udp->source;
+	datagram->port = udp->dest;
+	datagram->family = TAKES_V4;
+	datagram->ip_length = bpf_ntohs(ip->tot_len);
+	datagram->to_group = bpf_ntohl(ip->daddr) >> 28 == 0xe;
+	return true;
+}
+
+static __always_inline bool parse_ipv6(struct ipv6hdr *ip, void *end, struct interface *interface,
+				       struct datagram *datagram)
+{
+	struct udphdr *udp = (void *)(ip + 1);
+
+	if ((void *)(udp + 1) > end || ip->version != 6)
+		return false;
+	if (ip->nexthdr == IPPROTO_ICMPV6) {
+		__u8 type = *(__u8 *)udp;
+
+		if (type == ICMPV6_TOO_BIG || type == ICMPV6_REDIRECT)
+			__sync_fetch_and_add(&interface->route_errors, 1);
+	}
+	if (ip->nexthdr != IPPROTO_UDP)
+		return false;
+	datagram->source = *(struct address *)&ip->saddr;
+	datagram->destination = *(struct address *)&ip->daddr;
+	/* Unspecified, loopback and mapped addresses all begin with 64 zeros. */
+	if (!datagram->source.high || !datagram->destination.high || ip->saddr.s6_addr[0] == 0xff)
+		return false;
+	datagram->to_group = ip->daddr.s6_addr[0] == 0xff;
+	/* Scopes 0 and 1 never cross a wire. */
+	if (datagram->to_group && (ip->daddr.s6_addr[1] & 0xf) < 2)
+		return false;
+	datagram->source_port = udp->source;
+	datagram->port = udp->dest;
+	datagram->family = TAKES_V6;
+	datagram->ip_length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
+	return true;
+}
+
+static __always_inline __u8 address_kind(struct interface *interface, struct address *address)
+{
+	if (!interface->address_hints[mix(address->high ^ address->low) % ADDRESS_HINTS])
+		return 0;
+
+	__u8 *kind = bpf_map_lookup_elem(&xudp_addresses, address);
+
+	return kind ? *kind : 0;
+}
+
+static __always_inline bool source_is_sound(struct interface *interface, struct datagram *datagram)
+{
+	if (address_kind(interface, &datagram->source))
+		return false;
+	if (datagram->family != TAKES_V4 || !(interface->flags & CHECK_SOURCES))
+		return true;
+
+	struct source_prefix key = { 32, bpf_htonl((__u32)bpf_be64_to_cpu(datagram->source.low)) };
+	__u8 *accepted = bpf_map_lookup_elem(&xudp_sources, &key);
+
+	return accepted && *accepted;
+}
+
+static __always_inline bool is_member(__u32 slot, struct datagram *datagram)
+{
+	struct membership key = { .group = datagram->destination, .slot = slot };
+
+	if (bpf_map_lookup_elem(&xudp_groups, &key))
+		return true;
+	key.source = datagram->source;
+	return bpf_map_lookup_elem(&xudp_groups, &key);
+}
+
+/*
+ * Whether the kernel would choose this socket, given that it chose none before it. Global, so that
+ * the verifier checks it once and not for each turn of the loop.
+ */
+__noinline int xudp_matches(const struct socket *socket, const struct datagram *datagram)
+{
+	if (!socket || !datagram)
+		return false;
+
+	__u32 flags = socket->flags, shares = socket->shares;
+
+	if (!(flags & datagram->family) || socket->port != datagram->port)
+		return false;
+	if (!(flags & WILDCARD) && !same(&socket->local, &datagram->destination))
+		return false;
+	if (flags & CONNECTED &&
+	    (socket->peer_port != datagram->source_port || !same(&socket->peer, &datagram->source)))
+		return false;
+	return shares < 2 ||
+	       mix(datagram->source.high ^ datagram->source.low ^ datagram->source_port) % shares ==
+		       socket->share;
+}
+
+static __always_inline int detour(struct interface *interface, __u32 slot, enum detour reason)
+{
+	__sync_fetch_and_add(&interface->detours[slot][reason], 1);
+	return XDP_PASS;
+}
+
+static __always_inline bool socket_has_room(struct queue *queue, __u32 slot, __u32 budget)
+{
+	struct debit *debit = &queue->debits[slot];
+	struct credit *credit = &queue->credits[slot];
+	__u32 taken = debit->taken;
+
+	if ((__s32)(taken - debit->released_seen) < (__s32)budget)
+		return true;
+
+	__u32 released = READ_ONCE(credit->released) + READ_ONCE(credit->released_remotely);
+
+	debit->released_seen = released;
+	return (__s32)(taken - released) < (__s32)budget;
+}
+
+static __always_inline bool queue_has_room(struct queue *queue)
+{
+	__u32 taken = queue->taken;
+
+	if ((__s32)(queue->allowance_seen - taken) > 0)
+		return true;
+
+	__u32 allowance = READ_ONCE(queue->allowance);
+
+	queue->allowance_seen = allowance;
+	return (__s32)(allowance - taken) > 0;
+}
+
+SEC("xdp")
+int xudp_redirect(struct xdp_md *ctx)
+{
+	void *data = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+	struct ethhdr *ethernet = data;
+	struct datagram datagram;
+	__u32 zero = 0;
+	struct interface *interface = bpf_map_lookup_elem(&xudp_interface, &zero);
+
+	if (!interface || (void *)(ethernet + 1) > end)
+		return XDP_PASS;
+	if (ethernet->h_proto == bpf_htons(ETH_P_IP)) {
+		if (!parse_ipv4((void *)(ethernet + 1), end, interface, &datagram))
+			return XDP_PASS;
+	} else if (ethernet->h_proto == bpf_htons(ETH_P_IPV6)) {
+		if (!parse_ipv6((void *)(ethernet + 1), end, interface, &datagram))
+			return XDP_PASS;
+	} else {
+		return XDP_PASS;
+	}
+
+	__u64 macs = *(__u64 *)data ^ interface->mac;
+
+	if (datagram.to_group ? !(ethernet->h_dest[0] & 1) : macs & bpf_cpu_to_be64(~0xffffULL))
+		return XDP_PASS;
+
+	__u32 slot = READ_ONCE(interface->first_socket[datagram.port]) % MAX_SOCKETS;
+	__u32 generation;
+	struct socket *socket;
+
+#pragma clang loop unroll(disable)
+	for (__u32 turn = 0;; turn++) {
+		if (!slot || turn == MAX_CHAIN)
+			return XDP_PASS;
+		socket = &interface->sockets[slot];
+		/* Read first and written last, so that a reused slot never gets its forerunner's datagram. */
+		generation = READ_ONCE(socket->generation);
+		if (xudp_matches(socket, &datagram))
+			break;
+		slot = READ_ONCE(socket->next) % MAX_SOCKETS;
+	}
+
+	__u32 flags = socket->flags;
+
+	if (flags & PAUSED || !source_is_sound(interface, &datagram))
+		return XDP_PASS;
+	if (datagram.to_group) {
+		if (!(flags & TAKES_GROUPS) || !is_member(slot, &datagram))
+			return XDP_PASS;
+	} else if (flags & WILDCARD && address_kind(interface, &datagram.destination) != ADDRESS_RECEIVES) {
+		return XDP_PASS;
+	}
+
+	/* A packet that ends beyond the buffer is cut short, or goes on in another buffer. */
+	__u64 max_frame = interface->max_frame & 0xfff, ip_length = datagram.ip_length & 0xfff;
+
+	if (datagram.ip_length > max_frame || data + max_frame < end)
+		return detour(interface, slot, TOO_LARGE);
+	if ((void *)(ethernet + 1) + ip_length > end)
+		return XDP_PASS;
+
+	__u32 queue_index = ctx->rx_queue_index;
+	struct queue *queue = bpf_map_lookup_elem(&xudp_queues, &queue_index);
+
+	/* This only notes the target; returning anything else later takes it back. */
+	if (!queue || bpf_redirect_map(&xudp_xsks, queue_index, XDP_PASS) != XDP_REDIRECT)
+		return detour(interface, slot, OTHER_QUEUE);
+	if (!socket_has_room(queue, slot, socket->budget)) {
+		__sync_fetch_and_add(&queue->debits[slot].dropped, 1);
+		return XDP_DROP;
+	}
+	if (!queue_has_room(queue))
+		return detour(interface, slot, QUEUE_FULL);
+	if (interface->flags & CONCURRENT) {
+		__sync_fetch_and_add(&queue->debits[slot].taken, 1);
+		__sync_fetch_and_add(&queue->taken, 1);
+	} else {
+		queue->debits[slot].taken++;
+		queue->taken++;
+	}
+
+	struct label *label = data;
+
+	*(__u16 *)data = slot;
+	*(__u32 *)(data + 2) = generation;
+	if (flags & TIMESTAMPS) {
+		__u64 now = bpf_ktime_get_ns();
+
+		label->time_high = now >> 32;
+		label->time_low = now;
+	}
+	return XDP_REDIRECT;
+}
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -1,0 +1,101 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* The memory that the redirect program shares with the library. src/layout.rs mirrors it. */
+#pragma once
+
+#include <linux/types.h>
+
+#define MAX_SOCKETS 16384 /* slot 0 stands for none */
+#define MAX_CHAIN 64      /* sockets per port on the fast path */
+#define MAX_ADDRESSES 8192
+#define MAX_MEMBERSHIPS 8192
+#define MAX_SOURCE_PREFIXES 4096
+#define ADDRESS_HINTS 4096
+
+/* IPv4 is in its mapped form, ::ffff:a.b.c.d. */
+struct address {
+	__u64 high, low;
+};
+
+enum socket_flag {
+	TAKES_V4 = 1 << 0,
+	TAKES_V6 = 1 << 1,
+	WILDCARD = 1 << 2,
+	CONNECTED = 1 << 3,
+	TAKES_GROUPS = 1 << 4,
+	TIMESTAMPS = 1 << 5,
+	/* It keeps its datagrams from less specific sockets, and gets them through the kernel. */
+	PAUSED = 1 << 6,
+};
+
+/* Why a socket's datagram was left to the kernel. */
+enum detour { OTHER_QUEUE, QUEUE_FULL, TOO_LARGE, DETOURS };
+
+struct socket {
+	struct address local, peer;
+	__u32 generation;
+	__u32 budget; /* frames, on each queue */
+	__u32 flags;
+	__be16 port, peer_port;
+	__u16 next; /* on the same port; the most specific comes first */
+	/* Among sockets that share an address, this one takes flows with hash % shares == share. */
+	__u16 share, shares;
+	__u16 unused[5];
+};
+
+enum interface_flag {
+	/* Generic XDP may run on several CPUs for one queue. */
+	CONCURRENT = 1 << 0,
+	CHECK_SOURCES = 1 << 1,
+};
+
+struct interface {
+	__u64 mac; /* in its first six bytes */
+	__u32 flags;
+	__u32 max_frame;
+	__u64 unused[15];
+	/* ICMP messages that may change a route without a netlink event. */
+	__u64 route_errors;
+	__u64 unused_too[15];
+	/* Zero where no address of the host hashes to, which spares a lookup per datagram. */
+	__u8 address_hints[ADDRESS_HINTS];
+	__u16 first_socket[65536]; /* by port, in network order */
+	struct socket sockets[MAX_SOCKETS];
+	__u64 detours[MAX_SOCKETS][DETOURS];
+};
+
+/*
+ * Budgets are kept as counts that only grow and may wrap. Each side writes its own cache lines, and
+ * the program reads the library's only when the value that it saw last is used up.
+ */
+struct debit {
+	__u32 taken;
+	__u32 released_seen;
+	__u64 dropped;
+};
+
+struct credit {
+	__u32 released;          /* by whoever holds the queue's lock */
+	__u32 released_remotely; /* atomically, by anyone */
+};
+
+struct queue {
+	__u32 taken;
+	__u32 allowance_seen;
+	__u64 unused[15];
+	__u32 allowance; /* `taken` may grow up to this */
+	__u32 unused_too[31];
+	struct debit debits[MAX_SOCKETS];
+	struct credit credits[MAX_SOCKETS];
+};
+
+enum address_kind { ADDRESS_RECEIVES = 1, ADDRESS_OTHER };
+
+struct membership {
+	struct address group, source; /* the source is zero for any */
+	__u64 slot;
+};
+
+struct source_prefix {
+	__u32 length;
+	__be32 address;
+};

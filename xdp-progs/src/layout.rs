@@ -1,0 +1,207 @@
+//! The memory that the program shares with us. It mirrors `bpf/redirect.h`, which has the comments.
+
+use std::net::Ipv6Addr;
+use std::sync::atomic::{
+    AtomicU8, AtomicU16, AtomicU32, AtomicU64,
+    Ordering::{Relaxed, Release},
+};
+
+/// One more than the highest slot. Slot 0 stands for no socket.
+pub const MAX_SOCKETS: usize = 16384;
+/// The sockets of one port that the program looks at. Later ones get their datagrams by the kernel.
+pub const MAX_CHAIN: usize = 64;
+/// The addresses of the host that the program can know.
+pub const MAX_ADDRESSES: usize = 8192;
+/// The multicast memberships of all sockets.
+pub const MAX_MEMBERSHIPS: usize = 8192;
+pub(crate) const ADDRESS_HINTS: usize = 4096;
+
+pub(crate) const CONCURRENT: u32 = 1 << 0;
+pub(crate) const CHECK_SOURCES: u32 = 1 << 1;
+
+/// The bits of [`SocketEntry::flags`].
+pub struct SocketFlags;
+
+impl SocketFlags {
+    /// It receives IPv4.
+    pub const TAKES_V4: u32 = 1 << 0;
+    /// It receives IPv6.
+    pub const TAKES_V6: u32 = 1 << 1;
+    /// It receives on every address of the host.
+    pub const WILDCARD: u32 = 1 << 2;
+    /// It receives from its peer alone.
+    pub const CONNECTED: u32 = 1 << 3;
+    /// Its memberships are served.
+    pub const TAKES_GROUPS: u32 = 1 << 4;
+    /// Its frames' labels carry the time.
+    pub const TIMESTAMPS: u32 = 1 << 5;
+    /// Its datagrams are passed to the kernel.
+    pub const PAUSED: u32 = 1 << 6;
+}
+
+/// Why a socket's datagram was left to the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detour {
+    /// Its queue has no live AF_XDP socket.
+    OtherQueue,
+    /// Its queue's budget was used up.
+    QueueFull,
+    /// It does not fit a frame.
+    TooLarge,
+}
+
+impl Detour {
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::OtherQueue, Self::QueueFull, Self::TooLarge];
+}
+
+/// What the program knows of one socket. IPv4 addresses are in their mapped form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SocketEntry {
+    /// The bound address and port.
+    pub local: (Ipv6Addr, u16),
+    /// The connected peer.
+    pub peer: (Ipv6Addr, u16),
+    /// Tells this socket from earlier ones in the same slot.
+    pub generation: u32,
+    /// The frames that it may have on each queue.
+    pub budget: u32,
+    /// See [`SocketFlags`].
+    pub flags: u32,
+    /// Which share of the flows it takes, and of how many.
+    pub share: (u16, u16),
+}
+
+/// What the program writes over the MAC addresses of a frame that it redirects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label<'a>(&'a [u8; 12]);
+
+impl<'a> Label<'a> {
+    /// The label of a redirected frame.
+    #[inline]
+    pub fn of(frame: &'a [u8]) -> Option<Self> {
+        frame.first_chunk().map(Self)
+    }
+
+    /// The socket's slot.
+    #[inline]
+    pub fn slot(self) -> u16 {
+        u16::from_ne_bytes([self.0[0], self.0[1]])
+    }
+
+    /// The socket's [`generation`](SocketEntry::generation).
+    #[inline]
+    pub fn generation(self) -> u32 {
+        u32::from_ne_bytes([self.0[2], self.0[3], self.0[4], self.0[5]])
+    }
+
+    /// When the program ran, given a later reading of `CLOCK_MONOTONIC` within 39 hours of it. Only
+    /// for sockets with [`SocketFlags::TIMESTAMPS`].
+    #[inline]
+    pub fn nanos(self, now: u64) -> u64 {
+        let high = u16::from_ne_bytes([self.0[6], self.0[7]]);
+        let low = u32::from_ne_bytes([self.0[8], self.0[9], self.0[10], self.0[11]]);
+        // Signed, as the program's clock may be a few nanoseconds ahead of the one that we read.
+        let age =
+            (now.wrapping_sub(u64::from(high) << 32 | u64::from(low)) << 16).cast_signed() >> 16;
+        now.wrapping_add_signed(-age)
+    }
+}
+
+fn words(address: Ipv6Addr) -> [u64; 2] {
+    let bits = address.to_bits();
+    [((bits >> 64) as u64).to_be(), (bits as u64).to_be()]
+}
+
+pub(crate) fn address_hint(address: Ipv6Addr) -> usize {
+    let [high, low] = words(address);
+    let word = high ^ low;
+    ((word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % ADDRESS_HINTS
+}
+
+#[repr(C)]
+pub(crate) struct Socket {
+    local: [AtomicU64; 2],
+    peer: [AtomicU64; 2],
+    generation: AtomicU32,
+    budget: AtomicU32,
+    flags: AtomicU32,
+    port: AtomicU16,
+    peer_port: AtomicU16,
+    next: AtomicU16,
+    share: AtomicU16,
+    shares: AtomicU16,
+    _unused: [AtomicU16; 5],
+}
+
+impl Socket {
+    pub fn write(&self, entry: &SocketEntry, next: u16) {
+        for (cells, address) in [(&self.local, entry.local.0), (&self.peer, entry.peer.0)] {
+            cells
+                .iter()
+                .zip(words(address))
+                .for_each(|(cell, word)| cell.store(word, Relaxed));
+        }
+        self.budget.store(entry.budget, Relaxed);
+        self.flags.store(entry.flags, Relaxed);
+        self.port.store(entry.local.1.to_be(), Relaxed);
+        self.peer_port.store(entry.peer.1.to_be(), Relaxed);
+        self.next.store(next, Relaxed);
+        self.share.store(entry.share.0, Relaxed);
+        self.shares.store(entry.share.1, Relaxed);
+        self.generation.store(entry.generation, Release);
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Interface {
+    pub mac: AtomicU64,
+    pub flags: AtomicU32,
+    pub max_frame: AtomicU32,
+    _unused: [AtomicU64; 15],
+    pub route_errors: AtomicU64,
+    _unused_too: [AtomicU64; 15],
+    pub address_hints: [AtomicU8; ADDRESS_HINTS],
+    pub first_socket: [AtomicU16; 65536],
+    pub sockets: [Socket; MAX_SOCKETS],
+    pub detours: [[AtomicU64; Detour::ALL.len()]; MAX_SOCKETS],
+}
+
+#[repr(C)]
+pub(crate) struct Debit {
+    pub taken: AtomicU32,
+    pub released_seen: AtomicU32,
+    pub dropped: AtomicU64,
+}
+
+#[repr(C)]
+pub(crate) struct Credit {
+    pub released: AtomicU32,
+    pub released_remotely: AtomicU32,
+}
+
+#[repr(C)]
+pub(crate) struct Queue {
+    pub taken: AtomicU32,
+    pub allowance_seen: AtomicU32,
+    _unused: [AtomicU64; 15],
+    pub allowance: AtomicU32,
+    _unused_too: [AtomicU32; 31],
+    pub debits: [Debit; MAX_SOCKETS],
+    pub credits: [Credit; MAX_SOCKETS],
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_survives_the_wrap_of_its_48_bits() {
+        for (stamp, now) in [((5u64 << 48) - 10, (5u64 << 48) + 90), (1000, 990)] {
+            let mut frame = [0; 12];
+            frame[6..8].copy_from_slice(&((stamp >> 32) as u16).to_ne_bytes());
+            frame[8..].copy_from_slice(&(stamp as u32).to_ne_bytes());
+            assert_eq!(Label::of(&frame).unwrap().nanos(now), stamp);
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! Loading and attaching the redirect program, and its hashed maps.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
+
+use crate::Tables;
+use crate::layout::{self, CHECK_SOURCES, CONCURRENT};
+
+#[repr(C, align(8))]
+struct Aligned<T: ?Sized>(T);
+
+static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/redirect.o")));
+
+/// What failed, and why.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {what}: {cause}")]
+pub struct Error {
+    /// What was tried.
+    pub what: &'static str,
+    /// The system's error.
+    pub cause: io::Error,
+}
+
+fn failed(what: &'static str) -> impl Fn(libbpf_rs::Error) -> Error {
+    move |error| {
+        // libbpf-rs keeps the errno only as a kind.
+        let denied = error.kind() == libbpf_rs::ErrorKind::PermissionDenied;
+        let kind = if denied {
+            io::ErrorKind::PermissionDenied
+        } else {
+            io::ErrorKind::Other
+        };
+        Error {
+            what,
+            cause: io::Error::new(kind, error),
+        }
+    }
+}
+
+/// Where the program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// In the driver.
+    Native,
+    /// In the stack, for any driver.
+    Generic,
+}
+
+/// What an address is to this host. No datagram from any of them is redirected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressKind {
+    /// A wildcard socket receives what is sent to it over this interface.
+    Receives = 1,
+    /// A broadcast address, or one that is not usable here.
+    Other,
+}
+
+/// One socket's interest in a group. IPv4 addresses are in their mapped form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Membership {
+    /// The group.
+    pub group: Ipv6Addr,
+    /// The one sender, or `None` for any.
+    pub source: Option<Ipv6Addr>,
+    /// The socket.
+    pub slot: u16,
+}
+
+impl Membership {
+    fn key(&self) -> Vec<u8> {
+        let source = self.source.unwrap_or(Ipv6Addr::UNSPECIFIED);
+        [
+            &self.group.octets()[..],
+            &source.octets(),
+            &u64::from(self.slot).to_ne_bytes(),
+        ]
+        .concat()
+    }
+}
+
+/// The program on an interface. It is detached when this is dropped, or the process ends.
+#[derive(Debug)]
+pub struct Attachment(OwnedFd);
+
+impl AsFd for Attachment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The redirect program of one interface, loaded.
+pub struct Redirect {
+    program: OwnedFd,
+    xsks: MapHandle,
+    addresses: MapHandle,
+    groups: MapHandle,
+    sources: MapHandle,
+    tables: Tables,
+    known_addresses: HashMap<Ipv6Addr, AddressKind>,
+    known_sources: Option<Vec<(Ipv4Addr, u8, bool)>>,
+}
+
+/// Sends libbpf's messages to the log instead of standard error, unless the application has chosen.
+fn quieten_libbpf() {
+    use libbpf_rs::PrintLevel;
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        // `Info` is what libbpf-rs starts with.
+        if matches!(libbpf_rs::get_print(), Some((PrintLevel::Info, _))) {
+            libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| log::debug!("{}", text.trim_end()))));
+        }
+    });
+}
+
+fn load_object(queue_count: u32, takes_fragments: bool) -> Result<Object, libbpf_rs::Error> {
+    let mut object = ObjectBuilder::default().open_memory(&OBJECT.0)?;
+    for mut map in object.maps_mut() {
+        if map.name() == "xudp_queues" || map.name() == "xudp_xsks" {
+            map.set_max_entries(queue_count)?;
+        }
+    }
+    if takes_fragments {
+        object
+            .progs_mut()
+            .for_each(|mut program| program.set_flags(libbpf_sys::BPF_F_XDP_HAS_FRAGS));
+    }
+    object.load()
+}
+
+impl Redirect {
+    /// Loads the program for queues 0 to `queue_count - 1`. Until it is told of a socket, it passes
+    /// every frame.
+    pub fn load(queue_count: u32) -> Result<Self, Error> {
+        quieten_libbpf();
+        let unloadable = failed("load the XDP program");
+        // Only a program that tolerates multi-buffer frames can be attached natively at a large MTU.
+        // Kernels before 5.18 do not know the flag.
+        let object = load_object(queue_count, true)
+            .or_else(|_| load_object(queue_count, false))
+            .map_err(&unloadable)?;
+        let broken = |cause| Error {
+            what: "set up the XDP program",
+            cause,
+        };
+        let map = |name: &str| {
+            let map = object.maps().find(|map| map.name() == name);
+            MapHandle::try_from(&map.ok_or_else(|| broken(io::ErrorKind::NotFound.into()))?)
+                .map_err(&unloadable)
+        };
+        let (interface, queues) = (map("xudp_interface")?, map("xudp_queues")?);
+        if (
+            interface.value_size() as usize,
+            queues.value_size() as usize,
+        ) != (size_of::<layout::Interface>(), size_of::<layout::Queue>())
+        {
+            return Err(broken(io::Error::other(
+                "its layout differs from the library's",
+            )));
+        }
+        let program = object
+            .progs()
+            .next()
+            .ok_or_else(|| broken(io::ErrorKind::NotFound.into()))?;
+        Ok(Self {
+            program: program.as_fd().try_clone_to_owned().map_err(broken)?,
+            xsks: map("xudp_xsks")?,
+            addresses: map("xudp_addresses")?,
+            groups: map("xudp_groups")?,
+            sources: map("xudp_sources")?,
+            // SAFETY: these are the two maps, and `load_object` gave the second that many entries.
+            tables: unsafe { Tables::map(interface.as_fd(), queues.as_fd(), queue_count) }
+                .map_err(broken)?,
+            known_addresses: HashMap::new(),
+            known_sources: None,
+        })
+    }
+
+    /// The mapped arrays.
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    /// Attaches by `bpf_link`, which never replaces another program. libbpf-rs cannot choose the hook.
+    pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Error> {
+        self.tables.set_flag(CONCURRENT, hook == Hook::Generic);
+        let options = libbpf_sys::bpf_link_create_opts {
+            sz: size_of::<libbpf_sys::bpf_link_create_opts>() as _,
+            flags: match hook {
+                Hook::Native => libbpf_sys::XDP_FLAGS_DRV_MODE,
+                Hook::Generic => libbpf_sys::XDP_FLAGS_SKB_MODE,
+            },
+            ..Default::default()
+        };
+        // SAFETY: the options are valid and state their own size.
+        let fd = unsafe {
+            libbpf_sys::bpf_link_create(
+                self.program.as_raw_fd(),
+                interface as _,
+                libbpf_sys::BPF_XDP,
+                &options,
+            )
+        };
+        if fd < 0 {
+            return Err(Error {
+                what: "attach the XDP program",
+                cause: io::Error::from_raw_os_error(-fd),
+            });
+        }
+        // SAFETY: the descriptor is new, so it has no other owner.
+        Ok(Attachment(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    /// Sends a queue's datagrams to an AF_XDP socket, until that closes.
+    pub fn set_xsk(&self, queue: u32, xsk: BorrowedFd<'_>) -> Result<(), Error> {
+        let update = self.xsks.update(
+            &queue.to_ne_bytes(),
+            &xsk.as_raw_fd().to_ne_bytes(),
+            MapFlags::ANY,
+        );
+        update.map_err(failed("give the XDP program a queue"))
+    }
+
+    /// Replaces the host's addresses. After a failure the program may take what it should not.
+    pub fn set_addresses(
+        &mut self,
+        addresses: HashMap<Ipv6Addr, AddressKind>,
+    ) -> Result<(), Error> {
+        let refused = failed("tell the XDP program the host's addresses");
+        let known = &mut self.known_addresses;
+        let gone: Vec<Ipv6Addr> = known
+            .keys()
+            .filter(|address| !addresses.contains_key(address))
+            .copied()
+            .collect();
+        for address in gone {
+            self.addresses.delete(&address.octets()).map_err(&refused)?;
+            known.remove(&address);
+        }
+        for (address, kind) in addresses {
+            if known.get(&address) != Some(&kind) {
+                self.addresses
+                    .update(&address.octets(), &[kind as u8], MapFlags::ANY)
+                    .map_err(&refused)?;
+                known.insert(address, kind);
+            }
+        }
+        self.tables.set_address_hints(known.keys());
+        Ok(())
+    }
+
+    /// Replaces the IPv4 prefixes that a source must match, the longest one saying true. `None`
+    /// accepts all. After a failure no IPv4 source is accepted.
+    pub fn set_sources(
+        &mut self,
+        prefixes: Option<Vec<(Ipv4Addr, u8, bool)>>,
+    ) -> Result<(), Error> {
+        if prefixes == self.known_sources {
+            return Ok(());
+        }
+        let key = |&(address, len, _): &(Ipv4Addr, u8, bool)| {
+            [u32::from(len).to_ne_bytes(), address.octets()].concat()
+        };
+        self.tables.set_flag(CHECK_SOURCES, prefixes.is_some());
+        // Accepting entries go first and come last, so that a table half made accepts too little.
+        let mut old = self.known_sources.replace(Vec::new()).unwrap_or_default();
+        old.sort_by_key(|&(_, _, accepted)| !accepted);
+        old.iter()
+            .for_each(|prefix| drop(self.sources.delete(&key(prefix))));
+        let mut new = prefixes.clone().unwrap_or_default();
+        new.sort_by_key(|&(_, _, accepted)| accepted);
+        for prefix in new {
+            self.sources
+                .update(&key(&prefix), &[prefix.2.into()], MapFlags::ANY)
+                .map_err(failed("tell the XDP program the accepted sources"))?;
+            self.known_sources.get_or_insert_default().push(prefix);
+        }
+        self.known_sources = prefixes;
+        Ok(())
+    }
+
+    /// Serves a membership. It fails beyond [`MAX_MEMBERSHIPS`](crate::MAX_MEMBERSHIPS).
+    pub fn join(&self, membership: &Membership) -> Result<(), Error> {
+        self.groups
+            .update(&membership.key(), &[1], MapFlags::ANY)
+            .map_err(failed("tell the XDP program a group"))
+    }
+
+    /// Ends a membership, if it was served.
+    pub fn leave(&self, membership: &Membership) {
+        // Deleting only fails for a key that is not there.
+        let _ = self.groups.delete(&membership.key());
+    }
+
+    /// Runs the program on one frame, as if from a queue of `interface`, and returns the XDP action
+    /// with the frame as the program left it. Nothing is delivered.
+    #[doc(alias = "BPF_PROG_TEST_RUN")]
+    pub fn test_run(&self, frame: &[u8], interface: u32, queue: u32) -> io::Result<(u32, Vec<u8>)> {
+        // struct xdp_md: data, data_end, data_meta, ingress_ifindex, rx_queue_index, egress_ifindex.
+        let context = [0, frame.len() as u32, 0, interface, queue, 0];
+        let mut after = vec![0; frame.len()];
+        let mut options = libbpf_sys::bpf_test_run_opts {
+            sz: size_of::<libbpf_sys::bpf_test_run_opts>() as _,
+            data_in: frame.as_ptr().cast(),
+            data_size_in: frame.len() as u32,
+            data_out: after.as_mut_ptr().cast(),
+            data_size_out: after.len() as u32,
+            ctx_in: context.as_ptr().cast(),
+            ctx_size_in: size_of_val(&context) as u32,
+            ..Default::default()
+        };
+        // SAFETY: each pointer is valid for the size beside it until the call returns.
+        match unsafe { libbpf_sys::bpf_prog_test_run_opts(self.program.as_raw_fd(), &mut options) }
+        {
+            0 => Ok((options.retval, after)),
+            status => Err(io::Error::from_raw_os_error(-status)),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The program's mapped arrays: sockets, and the two budgets.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::Ipv6Addr;
+use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::layout::{self, Credit, Debit, Detour, MAX_SOCKETS, SocketEntry};
+
+/// A mapped array map whose values consist of atomics.
+struct Mapped<T>(NonNull<[T]>);
+
+// SAFETY: it is shared access to atomics.
+unsafe impl<T: Sync> Send for Mapped<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Mapped<T> {}
+
+impl<T> Mapped<T> {
+    /// # Safety
+    /// `T` consists of atomic integers, and is the value type of `map`, which has `len` entries.
+    unsafe fn new(map: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let bytes = NonZeroUsize::new(len * size_of::<T>()).ok_or(io::ErrorKind::InvalidInput)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, map, 0) }?;
+        Ok(Self(NonNull::slice_from_raw_parts(start.cast(), len)))
+    }
+
+    #[inline]
+    fn get(&self) -> &[T] {
+        // SAFETY: it is mapped until we drop, any bits are valid, and atomics may change under us.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Drop for Mapped<T> {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no borrow of it is left.
+        let _ = unsafe { munmap(self.0.cast(), size_of_val(self.get())) };
+    }
+}
+
+/// The program's view of the interface and its sockets. One thread at a time may change it.
+pub struct Tables {
+    interface: Mapped<layout::Interface>,
+    queues: Arc<Mapped<layout::Queue>>,
+}
+
+#[inline]
+fn index(slot: u16) -> usize {
+    usize::from(slot) % MAX_SOCKETS
+}
+
+impl Tables {
+    /// # Safety
+    /// The maps are the program's `xudp_interface` and `xudp_queues`, the latter with `queue_count` entries.
+    pub(crate) unsafe fn map(
+        interface: BorrowedFd<'_>,
+        queues: BorrowedFd<'_>,
+        queue_count: u32,
+    ) -> io::Result<Self> {
+        // SAFETY: the layout's types consist of atomics and mirror these maps' values.
+        unsafe {
+            Ok(Self {
+                interface: Mapped::new(interface, 1)?,
+                queues: Arc::new(Mapped::new(queues, queue_count as usize)?),
+            })
+        }
+    }
+
+    fn interface(&self) -> &layout::Interface {
+        &self.interface.get()[0]
+    }
+
+    /// Sets the MAC address that unicast frames must be sent to.
+    pub fn set_mac(&self, mac: [u8; 6]) {
+        let [a, b, c, d, e, f] = mac;
+        self.interface()
+            .mac
+            .store(u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]), Relaxed);
+    }
+
+    /// Sets the longest frame to redirect, which is below 4096.
+    pub fn set_max_frame(&self, len: u16) {
+        self.interface().max_frame.store(len.into(), Relaxed);
+    }
+
+    pub(crate) fn set_flag(&self, flag: u32, on: bool) {
+        let flags = &self.interface().flags;
+        flags.store(
+            flags.load(Relaxed) & !flag | if on { flag } else { 0 },
+            Release,
+        );
+    }
+
+    pub(crate) fn set_address_hints<'a>(&self, addresses: impl Iterator<Item = &'a Ipv6Addr>) {
+        let mut hints = [0; layout::ADDRESS_HINTS];
+        addresses.for_each(|&address| hints[layout::address_hint(address)] = 1);
+        self.interface()
+            .address_hints
+            .iter()
+            .zip(hints)
+            .for_each(|(cell, hint)| cell.store(hint, Release));
+    }
+
+    /// Replaces the sockets of `port`, most specific first. Meanwhile its datagrams take the kernel.
+    pub fn set_port(&self, port: u16, sockets: &[(u16, SocketEntry)]) {
+        let first = &self.interface().first_socket[usize::from(port.to_be())];
+        first.store(0, Release);
+        let mut next = 0;
+        for (slot, entry) in sockets.iter().rev() {
+            self.interface().sockets[index(*slot)].write(entry, next);
+            next = *slot;
+        }
+        first.store(next, Release);
+    }
+
+    /// How many datagrams of the slot's sockets were ever left to the kernel for that reason.
+    pub fn detours(&self, slot: u16, reason: Detour) -> u64 {
+        self.interface().detours[index(slot)][reason as usize].load(Relaxed)
+    }
+
+    /// How many ICMP messages have passed that may change a route or its MTU.
+    pub fn route_errors(&self) -> u64 {
+        self.interface().route_errors.load(Relaxed)
+    }
+
+    /// The budgets of one queue.
+    pub fn ledger(&self, queue: u32) -> Option<Ledger> {
+        let queue = NonNull::from(self.queues.get().get(queue as usize)?);
+        Some(Ledger {
+            queue,
+            _mapping: Arc::clone(&self.queues),
+        })
+    }
+}
+
+/// The budgets of one queue. All counts only grow, and wrap at 2^32.
+#[derive(Clone)]
+pub struct Ledger {
+    queue: NonNull<layout::Queue>,
+    _mapping: Arc<Mapped<layout::Queue>>,
+}
+
+// SAFETY: it is shared access to atomics.
+unsafe impl Send for Ledger {}
+// SAFETY: as above.
+unsafe impl Sync for Ledger {}
+
+impl Ledger {
+    #[inline]
+    fn queue(&self) -> &layout::Queue {
+        // SAFETY: it points into the mapping that we keep alive.
+        unsafe { self.queue.as_ref() }
+    }
+
+    #[inline]
+    fn debit(&self, slot: u16) -> &Debit {
+        &self.queue().debits[index(slot)]
+    }
+
+    #[inline]
+    fn credit(&self, slot: u16) -> &Credit {
+        &self.queue().credits[index(slot)]
+    }
+
+    /// Lets the program redirect until it has [`taken`](Self::taken) this many frames in all.
+    #[inline]
+    pub fn allow(&self, allowance: u32) {
+        self.queue().allowance.store(allowance, Release);
+    }
+
+    /// The frames that the program has redirected.
+    pub fn taken(&self) -> u32 {
+        self.queue().taken.load(Acquire)
+    }
+
+    /// The frames that the program has redirected for the slot.
+    pub fn taken_by(&self, slot: u16) -> u32 {
+        self.debit(slot).taken.load(Acquire)
+    }
+
+    /// The datagrams that the program has dropped because the slot's budget was used up.
+    pub fn dropped(&self, slot: u16) -> u64 {
+        self.debit(slot).dropped.load(Relaxed)
+    }
+
+    /// Gives the slot credit for frames. Only one thread at a time may call this for a slot.
+    #[inline]
+    pub fn release(&self, slot: u16, frames: u32) {
+        let released = &self.credit(slot).released;
+        released.store(released.load(Relaxed).wrapping_add(frames), Release);
+    }
+
+    /// Gives the slot credit for one frame, from any thread.
+    pub fn release_remotely(&self, slot: u16) {
+        self.credit(slot).released_remotely.fetch_add(1, Release);
+    }
+
+    /// The frames that the slot was given credit for.
+    pub fn released(&self, slot: u16) -> u32 {
+        let credit = self.credit(slot);
+        credit
+            .released
+            .load(Acquire)
+            .wrapping_add(credit.released_remotely.load(Acquire))
+    }
+
+    /// Moves the counts of the queue and one slot on, as if that many frames had come and gone.
+    /// For tests of the wrap; nothing may arrive meanwhile.
+    pub fn skip_ahead(&self, slot: u16, frames: u32) {
+        let (queue, debit) = (self.queue(), self.debit(slot));
+        let counts = [
+            &queue.taken,
+            &queue.allowance_seen,
+            &queue.allowance,
+            &debit.taken,
+            &debit.released_seen,
+        ];
+        for count in counts.into_iter().chain([&self.credit(slot).released]) {
+            count.fetch_add(frames, Relaxed);
+        }
+    }
+}
