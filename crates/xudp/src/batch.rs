@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::ControlFlow;
 
 use xudp_wire::Endpoint;
 
@@ -116,29 +117,55 @@ impl BatchError {
         &self.failures
     }
 
-    /// Calls `send` for each position. A failure stays alone, except that `WouldBlock` also fails
-    /// the rest, which must not overtake.
-    #[inline]
+    /// Calls `send` for each position.
     pub(crate) fn collect(
         count: usize,
         mut send: impl FnMut(usize) -> io::Result<()>,
     ) -> Result<(), Self> {
-        let mut failures = Vec::new();
-        for position in 0..count {
-            match send(position) {
-                Ok(()) => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    failures
-                        .extend((position..count).map(|rest| (rest, crate::twin::would_block())));
-                    break;
-                }
-                Err(error) => failures.push((position, error)),
-            }
+        let mut failures = Failures::of(count);
+        let _ = (0..count).try_for_each(|position| match send(position) {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(error) => failures.record(position, error),
+        });
+        failures.finish()
+    }
+}
+
+/// A batch's failures so far.
+pub(crate) struct Failures {
+    list: Vec<(usize, io::Error)>,
+    count: usize,
+}
+
+impl Failures {
+    #[inline]
+    pub fn of(count: usize) -> Self {
+        Self {
+            list: Vec::new(),
+            count,
         }
-        if failures.is_empty() {
+    }
+
+    /// A failure stays alone, except that `WouldBlock` also fails the rest, which must not overtake.
+    #[cold]
+    pub fn record(&mut self, position: usize, error: io::Error) -> ControlFlow<()> {
+        if error.kind() == io::ErrorKind::WouldBlock {
+            self.list
+                .extend((position..self.count).map(|rest| (rest, crate::twin::would_block())));
+            return ControlFlow::Break(());
+        }
+        self.list.push((position, error));
+        ControlFlow::Continue(())
+    }
+
+    #[inline]
+    pub fn finish(self) -> Result<(), BatchError> {
+        if self.list.is_empty() {
             Ok(())
         } else {
-            Err(Self { failures })
+            Err(BatchError {
+                failures: self.list,
+            })
         }
     }
 }

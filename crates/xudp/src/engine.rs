@@ -208,7 +208,7 @@ impl Engine {
 
     pub fn new_datagram(&self, scope: Scope, peer: SocketAddr) -> io::Result<Datagram> {
         let envelope = Envelope::new(Target::new(Some(peer)));
-        prefer_fast!(self, |fast| fast.new_datagram(&self.twin, scope, envelope));
+        prefer_fast!(self, |fast| fast.new_datagram(scope, envelope));
         Ok(Datagram::on_heap(Vec::new(), envelope))
     }
 

@@ -84,7 +84,7 @@ impl Target {
     pub const PEER_AS_V6: u32 = 1 << 4;
     /// `local` is the source, by the user's order.
     pub const FROM_LOCAL: u32 = 1 << 5;
-    /// `local` is the source if the socket has no address of its own.
+    /// `local` is the source if the socket has no address of its own, and it is no group.
     pub const REPLY_FROM_LOCAL: u32 = 1 << 6;
     /// The low two bits are an ECN codepoint.
     const HAS_ECN: u32 = 1 << 2;
@@ -137,7 +137,7 @@ impl Target {
             self.has(Self::FROM_LOCAL) || socket_is_wildcard && self.has(Self::REPLY_FROM_LOCAL);
         asked
             .then(|| self.local.ip())
-            .filter(|ip| !ip.is_unspecified())
+            .filter(|ip| !ip.is_unspecified() && (self.has(Self::FROM_LOCAL) || !ip.is_multicast()))
     }
 
     #[inline]

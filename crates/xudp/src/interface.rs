@@ -35,18 +35,19 @@ pub struct Interface(pub(crate) Arc<Device>);
 #[must_use]
 pub struct InterfaceBuilder(DeviceRequest);
 
-/// Where an interface's frames are. The four places add up to the [`total`](Self::total).
+/// Where an interface's frames are. The four places add up to the [`total`](Self::total),
+/// except while interfaces that share memory are sending each other's frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FrameCounts {
     pub(crate) total: usize,
     pub(crate) free: usize,
     pub(crate) lent: usize,
     pub(crate) unread: usize,
-    pub(crate) held: usize,
+    pub(crate) held: isize,
 }
 
 impl FrameCounts {
-    /// All frames, of 4096 bytes each. Interfaces that share their memory count it together.
+    /// All frames, of 4096 bytes each.
     pub fn total(&self) -> usize {
         self.total
     }
@@ -68,7 +69,7 @@ impl FrameCounts {
 
     /// Frames that the application holds, as [`Datagram`](crate::Datagram)s.
     pub fn held(&self) -> usize {
-        self.held
+        self.held.max(0).unsigned_abs()
     }
 }
 
@@ -145,7 +146,7 @@ impl InterfaceBuilder {
     /// Opens two interfaces on common memory, so that a [`Datagram`](crate::Datagram) received on
     /// one leaves by the other without a copy.
     ///
-    /// Neither may be open yet. They need equally many queues, which are paired in order, and the
+    /// Neither may be open yet. They need the same queue numbers, each of which gets one UMEM, and the
     /// frames lie on the first one's NUMA node.
     pub fn open_sharing_memory(
         self,

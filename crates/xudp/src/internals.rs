@@ -1,1 +1,18 @@
-//! Switches for the project's own tests and benchmarks.
+//! Switches for the project's own tests and benchmarks. They may change in any release.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::UdpSocket;
+
+/// While on, sends fill the rings and leave out the system call, so that a benchmark can keep the
+/// kernel's work outside its clock. [`UdpSocket::flush`] makes the call.
+pub fn hold_kicks(socket: &UdpSocket, on: bool) {
+    for queue in socket
+        .engine
+        .fast()
+        .into_iter()
+        .flat_map(|fast| fast.queues())
+    {
+        queue.kicks_held.store(on, Relaxed);
+    }
+}

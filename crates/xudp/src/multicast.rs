@@ -12,6 +12,12 @@ pub(crate) enum Via {
     Index(u32),
 }
 
+impl Via {
+    pub fn is_unspecified(self) -> bool {
+        matches!(self, Self::Address(Ipv4Addr::UNSPECIFIED) | Self::Index(0))
+    }
+}
+
 /// A join or a leave that the kernel has accepted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MembershipChange {

@@ -16,7 +16,7 @@ impl UdpSocket {
         let gate = self.engine.twin.read_gate()?;
         #[cfg(xdp)]
         if let Some(fast) = self.engine.fast() {
-            fast.join_read_gate(gate)?;
+            fast.join_read_gate(gate);
         }
         Ok(gate.as_fd())
     }

@@ -1,1 +1,229 @@
 //! The fast path.
+//!
+//! ```text
+//! Network     one per namespace: the kernel's tables, the monitor thread, the watch on the twins
+//!  └ Device   one per interface: the XDP program and its table of sockets, the courier thread
+//!     └ Queue one per receive queue: an AF_XDP socket and its frames, behind one lock
+//!
+//! FastPath    one per socket
+//!  └ Seat     its place on one device
+//!     └ Lane  its share of one queue
+//! ```
+//!
+//! Locks are taken in this order: a network's `opening`, its `devices`, a device's table, one
+//! queue, a list of sleepers. None is held while a call waits for traffic.
+
+mod attribution;
+mod courier;
+mod device;
+mod frame_sink;
+mod lane;
+mod monitor;
+mod network;
+mod obstacle;
+mod opening;
+mod outgoing;
+mod plan;
+mod process;
+mod profile;
+mod queue;
+mod receive;
+mod seat;
+mod send;
+mod sleepers;
+mod table;
+mod twin_watch;
+mod wait;
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use device::Device;
+pub(crate) use frame_sink::FrameSink;
+
+use self::lane::Lane;
+use self::network::Network;
+use self::process::Birth;
+use self::profile::Profile;
+use self::seat::Seat;
+use self::sleepers::Mailbox;
+use self::twin_watch::TwinSignal;
+use self::wait::ReadGate;
+use crate::handle::QueuePlace;
+use crate::multicast::MembershipChange;
+use crate::settings::Settings;
+use crate::twin::Twin;
+use crate::{InterfacePath, Mode, Path, Reason, ReasonKind, Stats, Wait};
+
+pub(crate) struct FastPath {
+    lanes: Box<[Lane]>,
+    seats: Box<[Seat]>,
+    network: Arc<Network>,
+    mailbox: Arc<Mailbox>,
+    twin_signal: TwinSignal,
+    read_gate: OnceLock<ReadGate>,
+    birth: Birth,
+    wait: Wait,
+    connected: AtomicBool,
+    /// The lane to read first, so that none starves.
+    next_lane: AtomicUsize,
+    /// Whether the twin is read before the lanes, when both have something.
+    twins_turn: AtomicBool,
+    /// The seat that the last send left by.
+    last_seat: AtomicUsize,
+}
+
+impl FastPath {
+    /// Takes a seat on each of the socket's interfaces that has one. The path lists the others.
+    pub fn open(twin: &Twin, settings: &Settings) -> (Option<Self>, Path) {
+        let mut declined = Vec::new();
+        match Self::try_open(twin, settings, &mut declined) {
+            Ok(fast) => (
+                fast,
+                Path {
+                    interfaces: declined,
+                    reason: None,
+                },
+            ),
+            Err(reason) => (None, Path::kernel(reason)),
+        }
+    }
+
+    fn try_open(
+        twin: &Twin,
+        settings: &Settings,
+        declined: &mut Vec<InterfacePath>,
+    ) -> Result<Option<Self>, Reason> {
+        obstacle::check_bound_address(twin, settings)?;
+        let profile = Profile::read(twin, settings)
+            .map_err(|error| obstacle::system("read the socket's options", &error))?;
+        let network = Network::of_socket(twin)?;
+        if twin.is_adopted() {
+            profile::check_adopted(twin)?;
+        }
+        let mut devices: Vec<Arc<Device>> = Vec::new();
+        for name in obstacle::choose_interfaces(&network.snapshot(), &profile, settings)? {
+            match network.device_for_socket(&name, &profile, settings) {
+                Ok(device) if devices.iter().any(|known| Arc::ptr_eq(known, &device)) => {}
+                Ok(device) => devices.push(device),
+                Err(reason) => declined.push(InterfacePath::kernel(&name, reason)),
+            }
+        }
+        let mailbox = Arc::new(Mailbox::new(
+            devices.iter().map(|device| device.queues.len()).sum(),
+        ));
+        let (mut seats, mut lanes) = (Vec::new(), Vec::new());
+        for device in devices {
+            match Seat::take(&device, &profile, &mailbox, seats.len(), &mut lanes) {
+                Ok(seat) => seats.push(seat),
+                Err(reason) => declined.push(InterfacePath::kernel(&device.name(), reason)),
+            }
+        }
+        // Devices that this bind opened close again, unless they are kept.
+        if seats.is_empty() || settings.mode != Mode::Auto && !declined.is_empty() {
+            return Ok(None);
+        }
+        seats.iter().for_each(|seat| seat.device.keep_if_new());
+        let fast = Self {
+            lanes: lanes.into(),
+            seats: seats.into(),
+            network,
+            mailbox,
+            twin_signal: TwinSignal::new(),
+            read_gate: OnceLock::new(),
+            birth: Birth::now(),
+            wait: settings.wait,
+            connected: AtomicBool::new(false),
+            next_lane: AtomicUsize::new(0),
+            twins_turn: AtomicBool::new(true),
+            last_seat: AtomicUsize::new(0),
+        };
+        fast.note_connection(twin, &profile);
+        Ok(Some(fast))
+    }
+
+    /// Whether this process got the socket through `fork`. The rings are then the parent's.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
+    }
+
+    /// Follows a change of the twin's options or peer.
+    pub fn follow(&self, twin: &Twin) -> io::Result<()> {
+        let profile = self.seats[0].profile().reread(twin)?;
+        self.seats.iter().for_each(|seat| seat.update(&profile));
+        self.note_connection(twin, &profile);
+        Ok(())
+    }
+
+    fn note_connection(&self, twin: &Twin, profile: &Profile) {
+        self.connected.store(profile.peer.is_some(), Relaxed);
+        if profile.peer.is_some() {
+            // Its sends must report ICMP errors, even if it never receives.
+            self.twin_signal.watch(&self.network, twin);
+        }
+    }
+
+    pub fn change_membership(&self, change: &MembershipChange) {
+        let interface = self.network.interface_of_membership(change);
+        self.seats
+            .iter()
+            .for_each(|seat| seat.change_membership(change, interface));
+    }
+
+    pub fn path(&self, declined: &Path) -> Path {
+        if self.is_inherited() {
+            let text =
+                "the socket was inherited through fork; bind after forking for the fast path";
+            return Path::kernel(Reason::new(ReasonKind::Forked, text));
+        }
+        self.network.refresh();
+        let interfaces = self
+            .seats
+            .iter()
+            .map(Seat::path)
+            .chain(declined.interfaces.iter().cloned());
+        Path {
+            interfaces: interfaces.collect(),
+            reason: None,
+        }
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        self.lanes.iter().for_each(|lane| lane.add_stats(stats));
+    }
+
+    pub fn queue_places(&self) -> Vec<QueuePlace> {
+        let place = |lane: &Lane| {
+            let device = &self.seats[lane.seat].device;
+            QueuePlace {
+                interface: device.name(),
+                queue: lane.queue.id,
+                numa_node: device.nic_node,
+            }
+        };
+        self.lanes.iter().map(place).collect()
+    }
+
+    #[cfg(feature = "unstable-internals")]
+    pub fn queues(&self) -> impl Iterator<Item = &queue::Queue> {
+        self.lanes.iter().map(|lane| &*lane.queue)
+    }
+}
+
+impl Drop for FastPath {
+    fn drop(&mut self) {
+        let parts = (
+            self.read_gate.take(),
+            std::mem::take(&mut self.lanes),
+            std::mem::take(&mut self.seats),
+        );
+        if self.is_inherited() {
+            // Undoing any of this would reach into the parent's sockets.
+            std::mem::forget((parts, Arc::clone(&self.network)));
+        } else {
+            self.twin_signal.unwatch(&self.network);
+        }
+    }
+}

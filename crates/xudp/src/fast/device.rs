@@ -1,0 +1,286 @@
+//! One open interface.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Instant;
+
+use xudp_host::{Link, Snapshot};
+use xudp_progs::{Attachment, Hook, Redirect};
+use xudp_umem::{Placement, Xsk};
+
+use super::courier::Courier;
+use super::network::{FLUSH_PATIENCE, Network};
+use super::obstacle;
+use super::process::Birth;
+use super::queue::Queue;
+use super::table::Table;
+use crate::interface::DeviceRequest;
+use crate::{FrameCounts, InterfacePath, Queues, Reason, ReasonKind, Transport, lock};
+
+/// What a device is assembled from.
+pub(super) struct Parts {
+    pub program: Redirect,
+    pub attachment: Attachment,
+    pub hook: Hook,
+    pub xsks: Vec<(u32, Xsk)>,
+    pub placements: Vec<Placement>,
+    pub memory_limit: Option<usize>,
+}
+
+// The fields drop in this order: the thread, the sockets, the program, and only then the listing.
+pub(crate) struct Device {
+    pub(super) courier: Courier,
+    pub(super) queues: Vec<Arc<Queue>>,
+    _attachment: Attachment,
+    table: Mutex<Table>,
+    listing: Listing,
+    index: u32,
+    pub(super) nic_node: Option<u32>,
+    /// Whether a kernel peer's unfinished checksums arrive here.
+    pub(super) is_veth: bool,
+    /// The path while nothing is in the way.
+    clear_path: InterfacePath,
+    memory_limit: Option<usize>,
+    /// The device itself, while it is to stay open without users.
+    kept: Mutex<Option<Arc<Device>>>,
+    is_new: AtomicBool,
+    birth: Birth,
+}
+
+/// The device's entry in its network's list.
+struct Listing {
+    network: Arc<Network>,
+    device: Weak<Device>,
+}
+
+impl Listing {
+    fn remove(&self) {
+        self.network.forget_device(self.device.as_ptr());
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+pub(super) fn no_zero_copy(name: &str) -> Reason {
+    let text = format!(
+        "{name} is in copy mode; use a NIC whose driver has zero-copy, or the mode `required`"
+    );
+    Reason::new(ReasonKind::NoZeroCopy, text)
+}
+
+impl Device {
+    pub(super) fn assemble(
+        network: &Arc<Network>,
+        link: &Link,
+        parts: Parts,
+    ) -> Result<Arc<Self>, Reason> {
+        let Parts {
+            program,
+            attachment,
+            hook,
+            xsks,
+            placements,
+            memory_limit,
+        } = parts;
+        let queue = |(id, xsk)| {
+            Some(Arc::new(Queue::new(
+                id,
+                xsk,
+                program.tables().ledger(id)?,
+                network.snapshot(),
+            )))
+        };
+        let queues: Vec<Arc<Queue>> = xsks.into_iter().filter_map(queue).collect();
+        let transport = match hook {
+            Hook::Generic => Transport::Generic,
+            Hook::Native if queues.iter().all(|queue| queue.doorbell.is_zero_copy()) => {
+                Transport::ZeroCopy
+            }
+            Hook::Native => Transport::Copy,
+        };
+        let node = placements.first().and_then(Placement::numa_node);
+        let clear_path = InterfacePath {
+            name: link.name.clone(),
+            transport,
+            queues: queues.iter().map(|queue| queue.id).collect(),
+            numa_node: node.filter(|_| {
+                placements
+                    .iter()
+                    .all(|placement| placement.numa_node() == node)
+            }),
+            huge_pages: placements.iter().all(Placement::huge_pages),
+            notes: placements
+                .iter()
+                .find_map(Placement::refusal)
+                .map(str::to_owned)
+                .into_iter()
+                .collect(),
+            reason: None,
+        };
+        let courier = Courier::start(queues.clone())
+            .map_err(|error| obstacle::system("start a thread", &error))?;
+        let device = Arc::new_cyclic(|device| Self {
+            courier,
+            table: Mutex::new(Table::new(
+                program,
+                link,
+                queues.iter().map(|queue| queue.ledger.clone()).collect(),
+            )),
+            queues,
+            _attachment: attachment,
+            listing: Listing {
+                network: Arc::clone(network),
+                device: device.clone(),
+            },
+            index: link.index,
+            nic_node: link.numa_node,
+            is_veth: link.kind.as_deref() == Some("veth"),
+            clear_path,
+            memory_limit,
+            kept: Mutex::new(None),
+            is_new: AtomicBool::new(true),
+            birth: Birth::now(),
+        });
+        network.add_device(&device);
+        device.follow(&network.snapshot());
+        Ok(device)
+    }
+
+    pub fn open_and_keep<const N: usize>(
+        requests: &[DeviceRequest; N],
+    ) -> Result<[Arc<Self>; N], Reason> {
+        let devices = Network::of_thread()?.open(requests)?;
+        devices.iter().for_each(Self::keep);
+        Ok(devices)
+    }
+
+    /// Keeps a device that a bind has opened. One that the user has released stays released.
+    pub(super) fn keep_if_new(self: &Arc<Self>) {
+        if self.is_new.load(Relaxed) {
+            self.keep();
+        }
+    }
+
+    fn keep(self: &Arc<Self>) {
+        self.is_new.store(false, Relaxed);
+        *lock(&self.kept) = Some(Arc::clone(self));
+        if self.table().is_removed() {
+            self.release();
+        }
+    }
+
+    pub fn release(&self) {
+        if !self.birth.is_inherited() {
+            drop(lock(&self.kept).take());
+        }
+    }
+
+    /// Whether this open device is what a request asks for.
+    pub(super) fn check_request(&self, request: &DeviceRequest) -> Result<(), Reason> {
+        let open_with = |what: String| {
+            let text = format!(
+                "{} is open already, with {what}; ask for the same, or release it first",
+                request.name
+            );
+            Err(Reason::new(ReasonKind::Setting, text))
+        };
+        if request
+            .queues
+            .as_ref()
+            .is_some_and(|queues: &Queues| *queues != self.clear_path.queues)
+        {
+            return open_with(format!("queues {}", self.clear_path.queues));
+        }
+        if request
+            .memory_limit
+            .is_some_and(|bytes| Some(bytes) != self.memory_limit)
+        {
+            return open_with("another amount of memory".into());
+        }
+        if request.zero_copy && self.clear_path.transport != Transport::ZeroCopy {
+            return Err(no_zero_copy(&request.name));
+        }
+        Ok(())
+    }
+
+    pub(super) fn table(&self) -> MutexGuard<'_, Table> {
+        lock(&self.table)
+    }
+
+    pub(super) fn follow(&self, snapshot: &Arc<Snapshot>) {
+        let mut table = self.table();
+        table.follow(snapshot);
+        if table.is_removed() {
+            drop(table);
+            // A new interface may get the same index, and must not find this one.
+            self.listing.remove();
+            self.queues.iter().for_each(|queue| queue.retire());
+            self.release();
+        }
+    }
+
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.table().name().to_owned()
+    }
+
+    pub(super) fn route_errors(&self) -> u64 {
+        self.table().tables().route_errors()
+    }
+
+    pub fn path(&self) -> InterfacePath {
+        if self.birth.is_inherited() {
+            let reason = Reason::new(
+                ReasonKind::Forked,
+                "the interface was inherited through fork; open it after forking",
+            );
+            return InterfacePath::kernel(&self.clear_path.name, reason);
+        }
+        self.listing.network.refresh();
+        self.path_of(None)
+    }
+
+    /// The path of the socket in that slot, or of the interface as such.
+    pub(super) fn path_of(&self, slot: Option<u16>) -> InterfacePath {
+        let table = self.table();
+        match table.check(slot) {
+            Ok(()) => InterfacePath {
+                name: table.name().to_owned(),
+                ..self.clear_path.clone()
+            },
+            Err(reason) => InterfacePath::kernel(table.name(), reason),
+        }
+    }
+
+    pub fn frames(&self) -> FrameCounts {
+        let mut counts = FrameCounts::default();
+        if !self.birth.is_inherited() {
+            self.queues
+                .iter()
+                .for_each(|queue| queue.count_frames(&mut counts));
+        }
+        counts
+    }
+
+    /// Whether the NIC had sent everything by the deadline.
+    pub(super) fn flush(&self, deadline: Instant) -> bool {
+        self.queues
+            .iter()
+            .filter(|queue| !queue.flush(deadline))
+            .count()
+            == 0
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.flush(Instant::now() + FLUSH_PATIENCE);
+    }
+}

@@ -1,0 +1,83 @@
+//! The thread that follows a namespace's links, routes, neighbours and firewall.
+
+use std::io;
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::network::Network;
+use super::process;
+
+/// How often it looks at what raises no event. Changes are promised to act within 100 ms.
+const TICK: Duration = Duration::from_millis(40);
+/// How often it reads route exceptions and sysctls unprompted.
+const TICKS_PER_RECHECK: u64 = 25;
+/// How long a redirected frame may take to reach its ring before it counts as lost. It takes
+/// microseconds, but a hypervisor may stop a CPU in between.
+const TICKS_PER_AUDIT: u64 = 10;
+
+/// The thread ends within a tick of the network's last user.
+pub(super) fn start(network: Weak<Network>) -> io::Result<()> {
+    process::spawn_helper("xudp-monitor", move || {
+        let mut monitor = Monitor {
+            next_tick: Instant::now() + TICK,
+            ticks: 0,
+            route_errors: 0,
+            recheck_again: false,
+        };
+        while let Some(network) = network.upgrade() {
+            monitor.turn(&network);
+        }
+    })
+    .map(drop)
+}
+
+struct Monitor {
+    next_tick: Instant,
+    ticks: u64,
+    route_errors: u64,
+    recheck_again: bool,
+}
+
+impl Monitor {
+    fn turn(&mut self, network: &Network) {
+        let until_tick = self.next_tick.saturating_duration_since(Instant::now());
+        // Whatever ends the wait, the answer is to look.
+        let _ = ppoll(
+            &mut [PollFd::new(network.host.events(), PollFlags::POLLIN)],
+            Some(until_tick.into()),
+            None,
+        );
+        if Instant::now() >= self.next_tick {
+            self.tick(network);
+            self.next_tick = Instant::now() + TICK;
+        }
+        network.refresh();
+    }
+
+    fn tick(&mut self, network: &Network) {
+        self.ticks += 1;
+        let devices = network.devices();
+        let route_errors = devices
+            .iter()
+            .map(|device| device.route_errors())
+            .fold(0, u64::wrapping_add);
+        let saw_error = std::mem::replace(&mut self.route_errors, route_errors) != route_errors;
+        // XDP counts a message before the kernel has acted on it, hence the second look.
+        let due = std::mem::replace(&mut self.recheck_again, saw_error) || saw_error;
+        let outcome = match due || self.ticks.is_multiple_of(TICKS_PER_RECHECK) {
+            true => network.host.recheck(),
+            false => network.host.recheck_firewall(),
+        };
+        if let Err(error) = outcome {
+            log::debug!("cannot recheck the network's state for now: {error}");
+        }
+        for queue in devices.iter().flat_map(|device| device.queues.iter()) {
+            queue.doorbell.wake_receiver();
+            if self.ticks.is_multiple_of(TICKS_PER_AUDIT) {
+                queue.audit();
+            }
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! One network namespace, as far as this process uses the fast path in it.
+
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use xudp_host::{Host, RouteQuery, Snapshot};
+
+use super::device::Device;
+use super::process::Birth;
+use super::twin_watch::TwinWatch;
+use super::{monitor, obstacle};
+use crate::multicast::{MembershipChange, Via};
+use crate::twin::Twin;
+use crate::{Reason, ReasonKind, lock};
+
+/// How long the exit, or closing an interface, waits for the NIC to send what it was given.
+pub(super) const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+static NETWORKS: Mutex<Vec<(u64, Birth, Weak<Network>)>> = Mutex::new(Vec::new());
+
+pub(super) struct Network {
+    id: u64,
+    pub host: Host,
+    /// The version of the newest snapshot that the devices have followed.
+    version: AtomicU64,
+    pub watch: OnceLock<Option<TwinWatch>>,
+    /// Held while a device opens, which may take seconds.
+    pub opening: Mutex<()>,
+    /// By interface index. An entry outlives its device until that has finished closing.
+    devices: Mutex<Vec<(u32, Weak<Device>)>>,
+    /// Held while the devices follow a snapshot.
+    following: Mutex<()>,
+}
+
+impl Network {
+    pub fn of_socket(twin: &Twin) -> Result<Arc<Self>, Reason> {
+        Self::get(xudp_host::namespace_id(twin.std().as_fd()))
+    }
+
+    pub fn of_thread() -> Result<Arc<Self>, Reason> {
+        Self::get(xudp_host::current_namespace_id())
+    }
+
+    fn get(id: std::io::Result<u64>) -> Result<Arc<Self>, Reason> {
+        let id = id.map_err(|error| {
+            Reason::new(
+                ReasonKind::Unsupported,
+                format!("cannot identify the network namespace: {error}; use Linux 5.15 or later"),
+            )
+        })?;
+        let mut networks = lock(&NETWORKS);
+        networks.retain(|(_, birth, network)| !birth.is_inherited() && network.strong_count() > 0);
+        if let Some(network) = networks
+            .iter()
+            .filter(|entry| entry.0 == id)
+            .find_map(|entry| entry.2.upgrade())
+        {
+            drop(networks);
+            network.refresh();
+            return Ok(network);
+        }
+        obstacle::check_opener(id)?;
+        let host =
+            Host::open().map_err(|error| obstacle::system("read the network's state", &error))?;
+        let network = Arc::new(Self {
+            id,
+            version: AtomicU64::new(host.snapshot().version()),
+            host,
+            watch: OnceLock::new(),
+            opening: Mutex::new(()),
+            devices: Mutex::default(),
+            following: Mutex::new(()),
+        });
+        monitor::start(Arc::downgrade(&network))
+            .map_err(|error| obstacle::system("start a thread", &error))?;
+        networks.push((id, Birth::now(), Arc::downgrade(&network)));
+        Ok(network)
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.host.snapshot()
+    }
+
+    /// Catches up with the kernel's events, and lets the devices follow.
+    pub fn refresh(&self) {
+        if let Err(error) = self.host.refresh() {
+            log::debug!("cannot follow the network's state for now: {error}");
+        }
+        if self.snapshot().version() == self.version() {
+            return;
+        }
+        // Taken first and dropped last, because the last reference to a device closes it.
+        let devices = self.devices();
+        let _one_at_a_time = lock(&self.following);
+        let snapshot = self.snapshot();
+        devices.iter().for_each(|device| device.follow(&snapshot));
+        self.version.store(snapshot.version(), Ordering::Release);
+    }
+
+    pub fn devices(&self) -> Vec<Arc<Device>> {
+        lock(&self.devices)
+            .iter()
+            .filter_map(|(_, device)| device.upgrade())
+            .collect()
+    }
+
+    /// The open device with that index. If one is closing, this waits until it has closed.
+    pub fn find_device(&self, index: u32) -> Option<Arc<Device>> {
+        loop {
+            let entry = lock(&self.devices)
+                .iter()
+                .find(|entry| entry.0 == index)?
+                .1
+                .clone();
+            match entry.upgrade() {
+                Some(device) => return Some(device),
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+    }
+
+    pub fn add_device(&self, device: &Arc<Device>) {
+        lock(&self.devices).push((device.index(), Arc::downgrade(device)));
+    }
+
+    pub fn forget_device(&self, device: *const Device) {
+        lock(&self.devices).retain(|(_, known)| known.as_ptr() != device);
+    }
+
+    /// The interface that the kernel took a membership to mean, if that is certain.
+    pub fn interface_of_membership(&self, change: &MembershipChange) -> Option<u32> {
+        self.refresh();
+        match change.via {
+            Via::Index(index) if index != 0 => Some(index),
+            Via::Address(ip) if !ip.is_unspecified() => {
+                obstacle::sole_owner(&self.snapshot(), IpAddr::V4(ip))
+            }
+            _ => self
+                .host
+                .route(&RouteQuery::to(change.group))
+                .ok()
+                .map(|route| route.interface),
+        }
+    }
+}
+
+/// Waits for every device to send what it was given. Runs at exit.
+pub(super) fn flush_all() {
+    let deadline = Instant::now() + FLUSH_PATIENCE;
+    // A forked child may have inherited the lock in its locked state, so never wait for good.
+    let networks: Vec<Arc<Network>> = loop {
+        match NETWORKS.try_lock() {
+            Ok(networks) => {
+                break networks
+                    .iter()
+                    .filter(|entry| !entry.1.is_inherited())
+                    .filter_map(|entry| entry.2.upgrade())
+                    .collect();
+            }
+            Err(_) if Instant::now() > deadline => return,
+            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+        }
+    };
+    for device in networks.iter().flat_map(|network| network.devices()) {
+        device.flush(deadline);
+    }
+}

@@ -1,0 +1,204 @@
+//! What keeps a socket or an interface on the kernel, each with its cure.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+
+use rustix::thread::CapabilitySet;
+use xudp_host::{Link, Snapshot};
+
+use super::process;
+use super::profile::Profile;
+use crate::settings::Settings;
+use crate::twin::Twin;
+use crate::{Firewall, Reason, ReasonKind as Kind};
+
+pub(super) fn system(what: &str, error: &dyn Display) -> Reason {
+    Reason::new(Kind::System, format!("cannot {what}: {error}"))
+}
+
+/// What can be told from the address alone, before any work is done.
+pub(super) fn check_bound_address(twin: &Twin, settings: &Settings) -> Result<(), Reason> {
+    let ip = twin.bound().ip().to_canonical();
+    let problem = if twin.bound().port() == 0 {
+        "the socket is not bound; bind it before handing it over"
+    } else if ip.is_loopback() {
+        "a loopback address never crosses a NIC; bind to an interface's address"
+    } else if twin.is_wildcard() && settings.interfaces.is_empty() {
+        "a wildcard or group address has no interface of its own; name one in XUDP_INTERFACE or with the builder"
+    } else {
+        return Ok(());
+    };
+    Err(Reason::new(Kind::NoInterface, problem))
+}
+
+/// Whether the calling thread may open interfaces in that namespace.
+pub(super) fn check_opener(namespace: u64) -> Result<(), Reason> {
+    let held = process::capabilities();
+    let needed = [
+        ("CAP_NET_RAW", CapabilitySet::NET_RAW),
+        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
+        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+    ];
+    let missing: Vec<&str> = needed
+        .iter()
+        .filter(|need| !held.intersects(need.1))
+        .map(|need| need.0)
+        .collect();
+    if !missing.is_empty() {
+        return Err(Reason::new(
+            Kind::Privileges,
+            format!(
+                "AF_XDP needs {}; run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf+ep` on the program",
+                missing.join(", ")
+            ),
+        ));
+    }
+    if xudp_host::current_namespace_id().ok() != Some(namespace) {
+        let text = "the socket is of another network namespace; open its interface from a thread in that namespace first";
+        return Err(Reason::new(Kind::NoInterface, text));
+    }
+    Ok(())
+}
+
+/// The one interface that has the address.
+pub(super) fn sole_owner(snapshot: &Snapshot, ip: IpAddr) -> Option<u32> {
+    let mut owners = snapshot
+        .addresses()
+        .iter()
+        .filter(|address| address.ip == ip)
+        .map(|address| address.interface);
+    let first = owners.next()?;
+    owners.all(|other| other == first).then_some(first)
+}
+
+pub(super) fn choose_interfaces(
+    snapshot: &Snapshot,
+    profile: &Profile,
+    settings: &Settings,
+) -> Result<Vec<String>, Reason> {
+    if !settings.interfaces.is_empty() {
+        return Ok(settings.interfaces.clone());
+    }
+    let ip = profile.local.ip();
+    let owner = profile
+        .bound_interface
+        .or_else(|| sole_owner(snapshot, ip))
+        .and_then(|index| snapshot.link(index));
+    match owner.filter(|link| !link.loopback) {
+        Some(link) => Ok(vec![link.name.clone()]),
+        None => Err(Reason::new(
+            Kind::NoInterface,
+            format!(
+                "{ip} is not the address of one NIC; name the interface in XUDP_INTERFACE or with the builder"
+            ),
+        )),
+    }
+}
+
+pub(super) fn find_link<'a>(snapshot: &'a Snapshot, name: &str) -> Result<&'a Link, Reason> {
+    snapshot.link_by_name(name).ok_or_else(|| {
+        let text = format!(
+            "there is no interface {name:?} in this network namespace; `ip link` lists them"
+        );
+        Reason::new(Kind::InterfaceMissing, text)
+    })
+}
+
+/// What rules out opening an interface, and pauses one that is open.
+pub(super) fn check_link(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
+    let name = &link.name;
+    let unsuitable = |text: String| Err(Reason::new(Kind::InterfaceUnsuitable, text));
+    if link.loopback || link.mac.is_none() {
+        return unsuitable(format!("{name} is not an Ethernet NIC; use one that is"));
+    }
+    if let Some(kind) = link.kind.as_deref().filter(|&kind| kind != "veth") {
+        return unsuitable(format!(
+            "{name} is a {kind} device, whose work the kernel does; use a NIC or a veth"
+        ));
+    }
+    if let Some(master) = link.master {
+        let master = snapshot
+            .link(master)
+            .map_or("another device", |master| &master.name);
+        return unsuitable(format!(
+            "{name} is a port of {master}, which must see its frames; use a NIC that stands alone"
+        ));
+    }
+    let is_its_vlan =
+        |upper: &&Link| upper.lower == Some(link.index) && upper.kind.as_deref() == Some("vlan");
+    if let Some(vlan) = snapshot
+        .links()
+        .iter()
+        .find(is_its_vlan)
+        .filter(|_| link.strips_vlan_tags)
+    {
+        return unsuitable(format!(
+            "{name} strips VLAN tags, so XDP cannot tell its frames from those of {}; run `ethtool -K {name} rxvlan off`",
+            vlan.name
+        ));
+    }
+    if !link.up {
+        return Err(Reason::new(
+            Kind::LinkDown,
+            format!("{name} is down; run `ip link set {name} up`"),
+        ));
+    }
+    Ok(())
+}
+
+/// What pauses an open interface.
+pub(super) fn check_open_link(snapshot: &Snapshot, index: u32) -> Result<&Link, Reason> {
+    let link = snapshot.link(index).ok_or_else(removed)?;
+    check_link(snapshot, link)?;
+    if !link.carrier {
+        return Err(Reason::new(
+            Kind::LinkDown,
+            format!(
+                "{} has no carrier; check the cable and the other end",
+                link.name
+            ),
+        ));
+    }
+    Ok(link)
+}
+
+pub(super) fn removed() -> Reason {
+    Reason::new(
+        Kind::InterfaceMissing,
+        "the interface was removed; bind a new socket",
+    )
+}
+
+/// What keeps one socket off an interface that is otherwise fine.
+pub(super) fn check_socket(
+    snapshot: &Snapshot,
+    interface: u32,
+    profile: &Profile,
+) -> Result<(), Reason> {
+    if let Some(rules) = snapshot
+        .firewall()
+        .filter(|_| profile.firewall == Firewall::Respect)
+    {
+        let text = format!(
+            "AF_XDP would bypass {rules}; remove them, or accept that with XUDP_FIREWALL=bypass"
+        );
+        return Err(Reason::new(Kind::Firewall, text));
+    }
+    if profile
+        .bound_interface
+        .is_some_and(|bound| bound != interface)
+    {
+        return Err(Reason::new(
+            Kind::SocketOption,
+            "the socket is tied to another interface; name that one",
+        ));
+    }
+    match profile.source() {
+        Some(ip) if !snapshot.is_local(ip) => {
+            let text =
+                format!("{ip} is not a usable address of this host; add it, or bind to another");
+            Err(Reason::new(Kind::AddressMissing, text))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,315 @@
+//! Opening interfaces: memory, program, attach, bind. A failure at any step undoes the earlier ones.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
+use xudp_host::{Link, Snapshot};
+use xudp_progs::{Attachment, Hook, Redirect};
+use xudp_umem::{FRAME_SIZE, Step, Umem, UmemBuilder, Xsk};
+
+use super::device::{Device, Parts};
+use super::network::Network;
+use super::profile::Profile;
+use super::{obstacle, process};
+use crate::interface::DeviceRequest;
+use crate::settings::{MAX_QUEUES, Settings};
+use crate::{Mode, Queues, Reason, ReasonKind as Kind, lock};
+
+/// 2048 frames for receiving, four times a NIC's usual ring, and half as many for the application.
+const DEFAULT_PER_QUEUE: usize = 12 << 20;
+/// Leaves room for the program's tables within 256 MiB.
+const DEFAULT_PER_INTERFACE: usize = 224 << 20;
+/// Enough for two messages of the most segments.
+const LEAST_PER_QUEUE: usize = 512 << 10;
+const MOST_PER_QUEUE: usize = UmemBuilder::MAX_FRAMES as usize * FRAME_SIZE;
+/// An ixgbe takes seconds to find its link again after an attach.
+const CARRIER_PATIENCE: Duration = Duration::from_secs(15);
+
+impl Network {
+    /// The device that a new socket would use, opened if need be.
+    pub fn device_for_socket(
+        self: &Arc<Self>,
+        name: &str,
+        profile: &Profile,
+        settings: &Settings,
+    ) -> Result<Arc<Device>, Reason> {
+        let snapshot = self.snapshot();
+        obstacle::check_socket(
+            &snapshot,
+            obstacle::find_link(&snapshot, name)?.index,
+            profile,
+        )?;
+        let request = DeviceRequest {
+            name: name.to_owned(),
+            queues: settings.queues.clone(),
+            zero_copy: settings.mode == Mode::ZeroCopy,
+            memory_limit: None,
+        };
+        self.open(&[request]).map(|[device]| device)
+    }
+
+    /// Opens the interfaces, on common memory if there are several. One alone may be open already.
+    pub fn open<const N: usize>(
+        self: &Arc<Self>,
+        requests: &[DeviceRequest; N],
+    ) -> Result<[Arc<Device>; N], Reason> {
+        let devices = match self.find_open(requests)? {
+            Some(device) => vec![device],
+            None => {
+                let _one_at_a_time = lock(&self.opening);
+                self.find_open(requests)?
+                    .map_or_else(|| self.open_new(requests), |device| Ok(vec![device]))?
+            }
+        };
+        devices.try_into().map_err(|_| {
+            Reason::new(
+                Kind::Setting,
+                "interfaces that share memory must not be open yet; open them before binding",
+            )
+        })
+    }
+
+    fn find_open(&self, requests: &[DeviceRequest]) -> Result<Option<Arc<Device>>, Reason> {
+        let snapshot = self.snapshot();
+        for request in requests {
+            if let Some(device) =
+                self.find_device(obstacle::find_link(&snapshot, &request.name)?.index)
+            {
+                return device.check_request(request).map(|()| Some(device));
+            }
+        }
+        Ok(None)
+    }
+
+    fn open_new(self: &Arc<Self>, requests: &[DeviceRequest]) -> Result<Vec<Arc<Device>>, Reason> {
+        obstacle::check_opener(self.id())?;
+        self.refresh();
+        let snapshot = self.snapshot();
+        let checked: Vec<(&Link, Queues)> = requests
+            .iter()
+            .map(|request| check(&snapshot, request))
+            .collect::<Result<_, _>>()?;
+        let (first, queues) = &checked[0];
+        if let Some((other, _)) = checked[1..]
+            .iter()
+            .find(|other| other.1 != *queues || other.0.index == first.index)
+        {
+            let text = format!(
+                "{} and {} cannot share memory; use two interfaces, with the same queues",
+                first.name, other.name
+            );
+            return Err(Reason::new(Kind::Setting, text));
+        }
+        // All that can fail without touching a NIC comes first.
+        let mut memory = reserve_memory(requests, queues.as_slice().len(), first.numa_node)?;
+        let programs: Vec<Redirect> = requests
+            .iter()
+            .map(|_| load(queues))
+            .collect::<Result<_, _>>()?;
+        let mut devices = Vec::new();
+        for ((request, (link, _)), program) in requests.iter().zip(&checked).zip(programs) {
+            let (attachment, hook) = attach(&program, link, request.zero_copy)?;
+            if link.carrier {
+                self.await_carrier(link.index);
+            }
+            let xsks = bind(&program, link, queues, &mut memory, hook, request.zero_copy)?;
+            let placements = memory.iter().map(|umem| umem.placement().clone()).collect();
+            let parts = Parts {
+                program,
+                attachment,
+                hook,
+                xsks,
+                placements,
+                memory_limit: request.memory_limit,
+            };
+            devices.push(Device::assemble(self, link, parts)?);
+        }
+        Ok(devices)
+    }
+
+    /// Waits out the loss of link that an attach causes on many NICs.
+    fn await_carrier(&self, index: u32) {
+        let deadline = Instant::now() + CARRIER_PATIENCE;
+        loop {
+            self.refresh();
+            if self.snapshot().link(index).is_none_or(|link| link.carrier)
+                || Instant::now() > deadline
+            {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+fn check<'a>(
+    snapshot: &'a Snapshot,
+    request: &DeviceRequest,
+) -> Result<(&'a Link, Queues), Reason> {
+    let link = obstacle::find_link(snapshot, &request.name)?;
+    obstacle::check_link(snapshot, link)?;
+    let count = link.rx_queues.clamp(1, MAX_QUEUES);
+    let queues = request
+        .queues
+        .clone()
+        .unwrap_or_else(|| (0..count).collect());
+    if queues.as_slice().last().is_none_or(|&last| last >= count) {
+        let text = format!(
+            "the queues \"{queues}\" do not fit {}; choose from {}",
+            link.name,
+            (0..count).collect::<Queues>()
+        );
+        return Err(Reason::new(Kind::Setting, text));
+    }
+    Ok((link, queues))
+}
+
+/// One UMEM per queue, with room for each of the interfaces.
+fn reserve_memory(
+    requests: &[DeviceRequest],
+    queues: usize,
+    node: Option<u32>,
+) -> Result<Vec<Umem>, Reason> {
+    let asked = requests
+        .iter()
+        .filter_map(|request| request.memory_limit)
+        .max();
+    let mut per_queue = match asked {
+        Some(bytes) if (LEAST_PER_QUEUE..=MOST_PER_QUEUE).contains(&(bytes / queues)) => {
+            bytes / queues
+        }
+        Some(bytes) => {
+            let (least, most) = (LEAST_PER_QUEUE * queues, MOST_PER_QUEUE * queues);
+            let text = format!(
+                "{bytes} bytes of memory do not fit {queues} queues; use {least} to {most}"
+            );
+            return Err(Reason::new(Kind::Setting, text));
+        }
+        None => {
+            let budget = DEFAULT_PER_INTERFACE.min(lockable_bytes() / 2 / requests.len());
+            (budget / queues).clamp(LEAST_PER_QUEUE, DEFAULT_PER_QUEUE)
+        }
+    };
+    loop {
+        let builder = Umem::builder()
+            .frames((per_queue / FRAME_SIZE) as u32)
+            .sockets(requests.len() as u32)
+            .numa_node(node);
+        let error = match (0..queues).map(|_| builder.clone().build()).collect() {
+            Ok(memory) => return Ok(memory),
+            Err(error) => error,
+        };
+        if error.cause().raw_os_error() != Some(libc::ENOBUFS) {
+            return Err(umem_reason(&error));
+        }
+        // The limit is shared by all of the user's processes, so what is left cannot be read.
+        if asked.is_some() || per_queue == LEAST_PER_QUEUE {
+            let needed = per_queue * queues * requests.len();
+            let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
+            let text = format!(
+                "cannot lock {needed} bytes for frames, as this user's processes may lock {limit} in all; \
+                 raise `ulimit -l` by {} (KiB), or grant CAP_IPC_LOCK",
+                needed >> 10
+            );
+            return Err(Reason::new(Kind::Memory, text));
+        }
+        per_queue = (per_queue / 2).max(LEAST_PER_QUEUE);
+    }
+}
+
+fn lockable_bytes() -> usize {
+    if process::capabilities().contains(CapabilitySet::IPC_LOCK) {
+        return usize::MAX;
+    }
+    getrlimit(Resource::RLIMIT_MEMLOCK).map_or(usize::MAX, |(soft, _)| soft as usize)
+}
+
+fn umem_reason(error: &xudp_umem::Error) -> Reason {
+    let kind = match (error.step(), error.cause().raw_os_error()) {
+        (_, Some(libc::EPERM | libc::EACCES)) => Kind::Privileges,
+        (Step::Socket, Some(libc::EAFNOSUPPORT)) => Kind::Unsupported,
+        (_, Some(libc::ENOMEM | libc::ENOBUFS)) => Kind::Memory,
+        (Step::Bind, Some(libc::EBUSY)) => Kind::InterfaceBusy,
+        (Step::Bind, Some(libc::EOPNOTSUPP)) => Kind::NoZeroCopy,
+        (Step::Settings, _) => Kind::Setting,
+        _ => Kind::System,
+    };
+    Reason::new(kind, error.to_string())
+}
+
+fn load(queues: &Queues) -> Result<Redirect, Reason> {
+    Redirect::load(queues.as_slice().last().map_or(1, |last| last + 1)).map_err(|error| match error.cause.kind() {
+        io::ErrorKind::PermissionDenied => Reason::new(
+            Kind::Privileges,
+            format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, and no sandbox that forbids bpf()"),
+        ),
+        _ => Reason::new(Kind::Unsupported, format!("{error}; use Linux 5.15 or later, with CONFIG_BPF_SYSCALL")),
+    })
+}
+
+fn attach(program: &Redirect, link: &Link, zero_copy: bool) -> Result<(Attachment, Hook), Reason> {
+    let name = &link.name;
+    let reason = |error: xudp_progs::Error| match error.cause.raw_os_error() {
+        Some(libc::EBUSY | libc::EEXIST) => {
+            let other = link.xdp_program.map_or("another XDP program".into(), |id| {
+                format!("XDP program {id}")
+            });
+            let text = format!(
+                "{name} has {other} attached (`ip link show {name}` names it); stop its owner, or run `ip link set {name} xdp off`"
+            );
+            Reason::new(Kind::InterfaceBusy, text)
+        }
+        _ if zero_copy => Reason::new(
+            Kind::NoZeroCopy,
+            format!("{error}; zero-copy needs XDP in the driver of {name}"),
+        ),
+        _ => Reason::new(
+            Kind::InterfaceUnsuitable,
+            format!("{error}; {name} takes no XDP"),
+        ),
+    };
+    match program.attach(link.index, Hook::Native) {
+        Ok(attachment) => Ok((attachment, Hook::Native)),
+        Err(error) if zero_copy => Err(reason(error)),
+        Err(error) => {
+            log::debug!("{name}: {error}; trying generic XDP");
+            program
+                .attach(link.index, Hook::Generic)
+                .map(|attachment| (attachment, Hook::Generic))
+                .map_err(reason)
+        }
+    }
+}
+
+fn bind(
+    program: &Redirect,
+    link: &Link,
+    queues: &Queues,
+    memory: &mut [Umem],
+    hook: Hook,
+    zero_copy: bool,
+) -> Result<Vec<(u32, Xsk)>, Reason> {
+    let mode = match hook {
+        Hook::Generic => xudp_umem::Mode::Copy,
+        Hook::Native if zero_copy => xudp_umem::Mode::ZeroCopy,
+        Hook::Native => xudp_umem::Mode::Best,
+    };
+    let bind_one = |(&queue, umem): (&u32, &mut Umem)| {
+        let xsk = umem
+            .bind(&link.name, queue, mode)
+            .map_err(|error| umem_reason(&error))?;
+        // A socket on shared memory takes the first one's mode, whatever it asks for.
+        if zero_copy && !xsk.doorbell().is_zero_copy() {
+            return Err(super::device::no_zero_copy(&link.name));
+        }
+        program
+            .set_xsk(queue, xsk.doorbell().as_fd())
+            .map_err(|error| Reason::new(Kind::System, error.to_string()))?;
+        Ok((queue, xsk))
+    };
+    queues.as_slice().iter().zip(memory).map(bind_one).collect()
+}

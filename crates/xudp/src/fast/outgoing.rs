@@ -1,0 +1,259 @@
+//! Turning what is to be sent into frames on a TX ring.
+#![allow(unsafe_code)]
+
+use xudp_umem::{Frame, Xsk};
+use xudp_wire::checksum::{self, Sum};
+use xudp_wire::{MIN_FRAME_LEN, Template};
+
+use crate::datagram::Buffer;
+use crate::envelope::Target;
+use crate::{Counter, Datagram, Message};
+
+/// The most that `UDP_SEGMENT` takes at once.
+const MOST_SEGMENTED: usize = 65507;
+
+/// Why a run of sends stopped before one.
+#[derive(Clone, Copy)]
+pub(super) enum Stop {
+    Twin(Counter),
+    /// It leaves by the interface with this index.
+    Interface(u32),
+    /// Its frame lies in the memory of the queue with this number.
+    Queue(u16),
+    /// There is no room until frames in flight complete.
+    Full,
+    /// There was no room before the kick.
+    Again,
+}
+
+/// One turn at a TX ring.
+pub(super) struct Run<'a> {
+    pub xsk: &'a mut Xsk,
+    pub slot: u16,
+    /// The most frames that may be in flight before a send.
+    pub budget: u32,
+    pub ip_id: u16,
+    /// The queue's number, if a datagram from another queue may leave by that one instead.
+    pub may_leave_queue: Option<u16>,
+    pub sent: u32,
+    /// Of those, owned datagrams that had to be copied.
+    pub copied: u32,
+    /// Frames of this socket that the application has now let go.
+    pub released: u32,
+}
+
+impl Run<'_> {
+    /// Makes sure that `count` frames can be transmitted.
+    #[inline(always)]
+    fn reserve_room(&mut self, count: u32) -> Result<(), Stop> {
+        let has_room =
+            |xsk: &Xsk| xsk.sending() < self.budget && xsk.sending() + count <= xsk.send_capacity();
+        if !has_room(self.xsk) {
+            self.xsk.collect();
+            if !has_room(self.xsk) {
+                return Err(self.shortage());
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn shortage(&self) -> Stop {
+        if self.xsk.sending() > 0 {
+            Stop::Full
+        } else {
+            Stop::Twin(Counter::SentNoFrame)
+        }
+    }
+
+    #[inline(always)]
+    fn copy(&mut self, template: &Template, payload: &[u8]) -> Result<(), Stop> {
+        let mut frame = self.xsk.alloc().ok_or_else(|| self.shortage())?;
+        // SAFETY: the slice is as long as the payload, and `copy_and_sum` overwrites all of it.
+        let sum = unsafe { frame.expose_back(payload.len()) }
+            .map(|room| checksum::copy_and_sum(room, payload));
+        self.transmit(
+            template,
+            frame,
+            sum.ok_or(Stop::Twin(Counter::SentTooLarge))?,
+        );
+        Ok(())
+    }
+
+    /// Puts the headers before the payload. There is room for them, in the frame and in the ring.
+    #[inline(always)]
+    fn transmit(&mut self, template: &Template, mut frame: Frame, payload_sum: Sum) {
+        let len = frame.bytes().len();
+        self.ip_id = self.ip_id.wrapping_add(1);
+        // SAFETY: `write` overwrites all `header_len` bytes or reports failure, and then the frame
+        // is freed unread.
+        let header = unsafe { frame.expose_front(template.header_len()) };
+        if !header.is_some_and(|header| template.write(header, len, payload_sum, self.ip_id)) {
+            return self.xsk.recycle(frame);
+        }
+        if frame.bytes().len() < MIN_FRAME_LEN {
+            // No driver pads in zero-copy mode. A constant length makes this a few plain stores.
+            frame.grow_back(MIN_FRAME_LEN - 42);
+            frame.truncate(MIN_FRAME_LEN);
+        }
+        self.sent += u32::from(self.xsk.transmit(frame).is_ok());
+    }
+
+    #[inline(never)]
+    fn copy_segments(
+        &mut self,
+        template: &Template,
+        max_payload: usize,
+        message: &Message<'_>,
+    ) -> Result<(), Stop> {
+        let (size, count) = (usize::from(message.segment_size), message.datagrams());
+        if size > max_payload
+            || count > Message::MAX_SEGMENTS
+            || message.payload.len() > MOST_SEGMENTED
+        {
+            return Err(Stop::Twin(Counter::SentTooLarge));
+        }
+        self.reserve_room(count as u32)?;
+        if self.xsk.free() < count as u32 {
+            self.xsk.collect();
+        }
+        if self.xsk.free() < count as u32 {
+            return Err(self.shortage());
+        }
+        message
+            .payload
+            .chunks(size)
+            .try_for_each(|segment| self.copy(template, segment))
+    }
+
+    #[inline(always)]
+    fn copy_whole(
+        &mut self,
+        template: &Template,
+        max_payload: usize,
+        payload: &[u8],
+    ) -> Result<(), Stop> {
+        if payload.len() > max_payload {
+            return Err(Stop::Twin(Counter::SentTooLarge));
+        }
+        self.reserve_room(1)?;
+        self.copy(template, payload)
+    }
+
+    #[inline(never)]
+    fn copy_stranger(
+        &mut self,
+        template: &Template,
+        max_payload: usize,
+        datagram: &Datagram,
+    ) -> Result<(), Stop> {
+        let queue = datagram.envelope.queue;
+        if datagram.is_in_frame() && self.may_leave_queue.is_some_and(|ours| ours != queue) {
+            return Err(Stop::Queue(queue));
+        }
+        self.copy_whole(template, max_payload, datagram.payload())?;
+        self.copied += 1;
+        Ok(())
+    }
+}
+
+/// The things that one call sends.
+pub(super) trait Outgoing {
+    fn count(&self) -> usize;
+    fn target(&self, position: usize) -> &Target;
+    /// For the twin.
+    fn message(&self, position: usize) -> Message<'_>;
+    fn push(
+        &mut self,
+        position: usize,
+        run: &mut Run<'_>,
+        template: &Template,
+        max_payload: usize,
+    ) -> Result<(), Stop>;
+}
+
+impl Outgoing for &[Message<'_>] {
+    #[inline(always)]
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn target(&self, position: usize) -> &Target {
+        &self[position].target
+    }
+
+    fn message(&self, position: usize) -> Message<'_> {
+        self[position]
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        position: usize,
+        run: &mut Run<'_>,
+        template: &Template,
+        max_payload: usize,
+    ) -> Result<(), Stop> {
+        match &self[position] {
+            message if message.segment_size != 0 => {
+                run.copy_segments(template, max_payload, message)
+            }
+            message => run.copy_whole(template, max_payload, message.payload),
+        }
+    }
+}
+
+impl Outgoing for &mut [Datagram] {
+    #[inline(always)]
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn target(&self, position: usize) -> &Target {
+        &self[position].envelope.target
+    }
+
+    fn message(&self, position: usize) -> Message<'_> {
+        Message::of(&self[position])
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        position: usize,
+        run: &mut Run<'_>,
+        template: &Template,
+        max_payload: usize,
+    ) -> Result<(), Stop> {
+        let datagram = &mut self[position];
+        let leaves_in_place = |frame: &Frame| {
+            run.xsk.can_transmit(frame)
+                && frame.bytes().len() <= max_payload
+                && frame.headroom() >= template.header_len()
+        };
+        if !matches!(&datagram.buffer, Buffer::Frame(frame) if leaves_in_place(frame)) {
+            return run.copy_stranger(template, max_payload, datagram);
+        }
+        run.reserve_room(1)?;
+        if let Buffer::Frame(mut frame) =
+            std::mem::replace(&mut datagram.buffer, Buffer::Heap(Vec::new()))
+        {
+            // Any other tag is reported by the frame itself, at the cost of an atomic operation.
+            if run.xsk.is_home_of(&frame) {
+                match frame.take_tag() {
+                    Some(slot) if slot == run.slot.into() => run.released += 1,
+                    Some(slot) => frame.set_tag(slot),
+                    None => {}
+                }
+            }
+            let sum = datagram
+                .sum
+                .get()
+                .unwrap_or_else(|| checksum::sum(frame.bytes()));
+            run.transmit(template, frame, sum);
+        }
+        Ok(())
+    }
+}

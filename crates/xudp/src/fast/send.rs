@@ -1,0 +1,384 @@
+//! Sending: as many datagrams per turn at a ring as can go, and the twin for the rest, in order.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::atomic::{
+    AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
+use std::time::{Duration, Instant};
+
+use super::FastPath;
+use super::lane::Lane;
+use super::network::FLUSH_PATIENCE;
+use super::outgoing::{Outgoing, Run, Stop};
+use super::plan::{Place, Way};
+use super::queue::QueueState;
+use crate::batch::Failures;
+use crate::datagram::Buffer;
+use crate::engine::Scope;
+use crate::envelope::Envelope;
+use crate::twin::{Twin, would_block};
+use crate::{BatchError, Counter, Datagram, Flags, Message};
+
+/// How long a send that finds no room spins before it naps. A ring of small frames drains in 70 µs
+/// at 10 Gbit/s, and a nap would let it run dry.
+const SPIN_FOR_ROOM: Duration = Duration::from_micros(200);
+const NAP_FOR_ROOM: Duration = Duration::from_micros(100);
+
+impl FastPath {
+    pub fn send(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        message: &Message<'_>,
+        flags: Flags,
+    ) -> io::Result<()> {
+        let mut outcome = Ok(());
+        self.send_all(
+            twin,
+            scope,
+            std::slice::from_ref(message),
+            flags,
+            |_, error| {
+                outcome = Err(error);
+                ControlFlow::Break(())
+            },
+        );
+        outcome
+    }
+
+    pub fn send_batch(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        messages: &[Message<'_>],
+    ) -> Result<(), BatchError> {
+        let mut failures = Failures::of(messages.len());
+        self.send_all(twin, scope, messages, Flags::NONE, |position, error| {
+            failures.record(position, error)
+        });
+        failures.finish()
+    }
+
+    pub fn send_owned(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        batch: &mut [Datagram],
+    ) -> Result<(), BatchError> {
+        let mut failures = Failures::of(batch.len());
+        self.send_all(twin, scope, batch, Flags::NONE, |position, error| {
+            failures.record(position, error)
+        });
+        failures.finish()
+    }
+
+    #[inline(always)]
+    fn send_all(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        mut items: impl Outgoing,
+        flags: Flags,
+        mut failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
+    ) {
+        let mut cursor = Cursor {
+            position: 0,
+            lane: self.sending_lane(scope),
+            chose_queue_for: None,
+            waiting_since: None,
+        };
+        while cursor.position < items.count() {
+            let outcome = match self.pending_error(twin) {
+                Some(error) => Err(error),
+                None => match self.run(twin, scope, &mut cursor, &mut items) {
+                    None => return,
+                    Some(stop) => {
+                        let message = items.message(cursor.position);
+                        self.get_past(stop, twin, scope, &mut cursor, &message, flags)
+                    }
+                },
+            };
+            if let Err(error) = outcome {
+                if failed(cursor.position, error).is_break() {
+                    return;
+                }
+                cursor.advance(1);
+            }
+        }
+    }
+
+    /// A connected socket's send reports an ICMP error that has come since the last call.
+    #[inline(always)]
+    fn pending_error(&self, twin: &Twin) -> Option<io::Error> {
+        let has_error = self.connected.load(Relaxed)
+            && self.twin_signal.latest(&self.network).error.load(Relaxed);
+        if has_error && self.twin_signal.news.error.swap(false, SeqCst) {
+            twin.std().take_error().ok()?
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn last_seat(&self, scope: Scope) -> &AtomicUsize {
+        match scope {
+            Scope::Lane(position) => self
+                .lanes
+                .get(position)
+                .map_or(&self.last_seat, |lane| &lane.last_seat),
+            Scope::Socket => &self.last_seat,
+        }
+    }
+
+    /// The lane that `scope` sends on, on the interface that it last left by.
+    #[inline(always)]
+    fn sending_lane(&self, scope: Scope) -> usize {
+        let seat = &self.seats[self.last_seat(scope).load(Relaxed)];
+        match scope {
+            Scope::Socket => seat.home_lane,
+            Scope::Lane(position) if seat.lanes.contains(&position) => position,
+            Scope::Lane(position) => {
+                let rank = position - self.seats[self.lanes[position].seat].lanes.start;
+                seat.lanes.start + rank % seat.lanes.len()
+            }
+        }
+    }
+
+    /// Puts items on one ring until one cannot go there, and kicks once.
+    #[inline(always)]
+    fn run(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        cursor: &mut Cursor,
+        items: &mut impl Outgoing,
+    ) -> Option<Stop> {
+        let lane = &self.lanes[cursor.lane];
+        let mut state = lane.queue.lock();
+        let QueueState {
+            xsk,
+            slots,
+            router,
+            transmitted,
+            ..
+        } = &mut *state;
+        let Some(own) = slots
+            .get_mut(usize::from(lane.origin.slot))
+            .and_then(|slot| slot.lane.as_deref_mut())
+        else {
+            return Some(Stop::Twin(Counter::SentFastPathOff));
+        };
+        let mut run = Run {
+            xsk,
+            slot: lane.origin.slot,
+            budget: own.profile.send_budget,
+            ip_id: own.ip_id,
+            may_leave_queue: None,
+            sent: 0,
+            copied: 0,
+            released: 0,
+        };
+        let (first, version) = (cursor.position, self.network.version());
+        let (mut position, mut stop) = (first, None);
+        while position < items.count() {
+            let target = items.target(position);
+            if own.plan.version != version || own.plan.target != *target {
+                let (interface, is_retired) = (lane.origin.interface, lane.queue.is_retired());
+                let place = Place {
+                    network: &self.network,
+                    interface,
+                    is_retired,
+                    is_wildcard: twin.is_wildcard(),
+                };
+                router.replan(&mut own.plan, &place, &own.profile, target);
+            }
+            run.may_leave_queue = (scope == Scope::Socket
+                && cursor.chose_queue_for != Some(position))
+            .then_some(lane.origin.queue);
+            let pushed = match &own.plan.way {
+                Way::Ring {
+                    template,
+                    max_payload,
+                } => items.push(position, &mut run, template, *max_payload),
+                Way::Interface(index) => Err(Stop::Interface(*index)),
+                Way::Twin(reason) => Err(Stop::Twin(*reason)),
+            };
+            stop = pushed.err();
+            if stop.is_some() {
+                break;
+            }
+            position += 1;
+        }
+        if position == first {
+            return stop;
+        }
+        let Run {
+            ip_id,
+            sent,
+            copied,
+            released,
+            ..
+        } = run;
+        own.ip_id = ip_id;
+        own.stats.add(Counter::SentFast, (sent - copied).into());
+        own.stats.add(Counter::SentFastCopied, copied.into());
+        *transmitted += u64::from(sent);
+        if released > 0 {
+            lane.queue.ledger.release(lane.origin.slot, released);
+        }
+        state.xsk.collect_if_due();
+        lane.queue.commit(&mut state);
+        drop(state);
+        self.kick(twin, lane);
+        cursor.advance(position - first);
+        // The kick has probably made room.
+        stop.map(|stop| {
+            if matches!(stop, Stop::Full) {
+                Stop::Again
+            } else {
+                stop
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn kick(&self, twin: &Twin, lane: &Lane) {
+        let kick = lane.queue.kick();
+        if kick.discarded > 0 {
+            twin.count(Counter::DiscardedByDevice, kick.discarded.into());
+        }
+        if kick.stalled {
+            self.seats[lane.seat]
+                .device
+                .courier
+                .keep_kicking(&lane.queue);
+        }
+    }
+
+    /// Deals with what stopped a run. An error is that of the item at the cursor.
+    #[inline(never)]
+    fn get_past(
+        &self,
+        stop: Stop,
+        twin: &Twin,
+        scope: Scope,
+        cursor: &mut Cursor,
+        message: &Message<'_>,
+        flags: Flags,
+    ) -> io::Result<()> {
+        let seat = &self.seats[self.lanes[cursor.lane].seat];
+        let reason = match stop {
+            Stop::Twin(reason) => reason,
+            Stop::Full => return self.await_room(twin, cursor, flags),
+            Stop::Queue(queue) => {
+                let found = seat
+                    .lanes
+                    .clone()
+                    .find(|&position| self.lanes[position].origin.queue == queue);
+                (cursor.lane, cursor.chose_queue_for) =
+                    (found.unwrap_or(cursor.lane), Some(cursor.position));
+                return Ok(());
+            }
+            Stop::Again => return Ok(()),
+            Stop::Interface(index) => match self
+                .seats
+                .iter()
+                .position(|seat| seat.device.index() == index)
+            {
+                Some(position) => {
+                    self.last_seat(scope).store(position, Relaxed);
+                    cursor.lane = self.sending_lane(scope);
+                    return Ok(());
+                }
+                None => Counter::SentOtherInterface,
+            },
+        };
+        let outcome = twin.send(message, flags, reason);
+        match (&outcome, twin.write_gate_in_use()) {
+            (Ok(()), _) => cursor.advance(1),
+            (Err(error), Some(gate)) if error.kind() == io::ErrorKind::WouldBlock => {
+                gate.bell.silence();
+                gate.heed_twin_room(twin, true);
+            }
+            _ => {}
+        }
+        outcome
+    }
+
+    /// Lets a little time pass, or fails if the call may not wait any longer.
+    fn await_room(&self, twin: &Twin, cursor: &mut Cursor, flags: Flags) -> io::Result<()> {
+        let lane = &self.lanes[cursor.lane];
+        let waited = cursor
+            .waiting_since
+            .get_or_insert_with(Instant::now)
+            .elapsed();
+        if !twin.may_wait(flags)
+            || twin
+                .write_timeout()
+                .is_some_and(|timeout| waited >= timeout)
+        {
+            if let Some(gate) = twin.write_gate_in_use() {
+                gate.heed_twin_room(twin, false);
+                gate.bell.silence();
+                self.seats[lane.seat].device.courier.remind(&gate.bell);
+            }
+            return Err(would_block());
+        }
+        if waited < SPIN_FOR_ROOM && self.wait != crate::Wait::Sleep {
+            std::hint::spin_loop();
+        } else {
+            std::thread::sleep(NAP_FOR_ROOM);
+            self.kick(twin, lane);
+        }
+        Ok(())
+    }
+
+    pub fn new_datagram(&self, scope: Scope, envelope: Envelope) -> io::Result<Datagram> {
+        let frame = self.lanes[self.sending_lane(scope)].queue.lock().xsk.alloc().ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                "cannot make a datagram: every frame of the queue is in use; send or drop some, or give the interface more memory",
+            )
+        })?;
+        Ok(Datagram {
+            buffer: Buffer::Frame(frame),
+            envelope,
+            sum: xudp_wire::PayloadSum::UNKNOWN,
+        })
+    }
+
+    pub fn flush(&self, twin: &Twin) -> io::Result<()> {
+        const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+        let deadline =
+            Instant::now() + twin.write_timeout().unwrap_or(FLUSH_PATIENCE).min(FOR_EVER);
+        match self.seats.iter().find(|seat| !seat.device.flush(deadline)) {
+            None => Ok(()),
+            Some(seat) => Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!(
+                    "{} has not sent everything yet; check its link",
+                    seat.device.name()
+                ),
+            )),
+        }
+    }
+}
+
+/// How far a call has got.
+struct Cursor {
+    position: usize,
+    lane: usize,
+    /// The item for which the lane was chosen by its frame, so that it is not chosen again.
+    chose_queue_for: Option<usize>,
+    waiting_since: Option<Instant>,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn advance(&mut self, count: usize) {
+        self.position += count;
+        self.waiting_since = None;
+    }
+}

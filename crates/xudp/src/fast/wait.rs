@@ -1,0 +1,345 @@
+//! Waiting for a datagram: spinning, sleeping, and the descriptor for event loops.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{
+    AtomicU32,
+    Ordering::{Relaxed, SeqCst},
+};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::courier::POLL_SLICE;
+use super::device::Device;
+use super::frame_sink::FrameSink;
+use super::lane::Lane;
+use super::queue::Queue;
+use super::{FastPath, process};
+use crate::engine::Scope;
+use crate::twin::system::{Bell, Gate};
+use crate::twin::{Twin, would_block};
+use crate::{Flags, Wait};
+
+/// How long an adaptive wait spins. It must outlast a sleeping peer's wake-up, some 40 µs in a
+/// virtual machine, or two adaptive ends would never get back to spinning.
+const SPIN: Duration = Duration::from_micros(100);
+/// The most waits that go straight to sleep after spins failed. With the peer on the same CPU every
+/// spin fails, and this spreads its cost thin.
+const MOST_SKIPS: u32 = 511;
+/// Turns between two looks at the clock.
+const TURNS: u32 = 256;
+/// The most sleepers that poll one queue themselves. Each frame wakes them all.
+const MOST_WATCHERS: u32 = 4;
+/// The most queues that one sleeper polls itself.
+const MOST_POLLED: usize = 64;
+/// Frames for other sockets after which a sleeper leaves the polling to the courier.
+const MOST_STRANGERS: u32 = 4;
+
+/// Whether spinning has paid lately.
+#[derive(Default)]
+pub(super) struct SpinHabit {
+    skips_left: AtomicU32,
+    penalty: AtomicU32,
+}
+
+impl SpinHabit {
+    fn should_spin(&self) -> bool {
+        let skips = self.skips_left.load(Relaxed);
+        self.skips_left.store(skips.saturating_sub(1), Relaxed);
+        skips == 0
+    }
+
+    fn record(&self, paid: bool) {
+        let penalty = self.penalty.load(Relaxed);
+        if paid {
+            self.penalty.store(penalty / 2, Relaxed);
+        } else {
+            self.skips_left.store(penalty, Relaxed);
+            self.penalty
+                .store((penalty * 2 + 1).min(MOST_SKIPS), Relaxed);
+        }
+    }
+}
+
+/// An event loop's standing wait.
+pub(super) struct ReadGate {
+    bell: Arc<Bell>,
+    watched: Vec<Arc<Queue>>,
+    client_of: Vec<Arc<Device>>,
+}
+
+impl Drop for ReadGate {
+    fn drop(&mut self) {
+        self.watched
+            .iter()
+            .for_each(|queue| _ = queue.watchers.fetch_sub(1, Relaxed));
+        self.client_of
+            .iter()
+            .for_each(|device| device.courier.remove_client());
+    }
+}
+
+impl FastPath {
+    #[inline(never)]
+    pub(super) fn wait_and_receive(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        sink: &mut impl FrameSink,
+        flags: Flags,
+    ) -> io::Result<()> {
+        let starved = self.lanes_of(scope).any(|(_, lane)| lane.is_held_up());
+        if starved || !twin.may_wait(flags) {
+            if Self::reads_twin(scope) && self.read_twin(twin, sink, flags)? {
+                return Ok(());
+            }
+            self.rearm_read_gate();
+            return Err(if starved {
+                all_frames_held()
+            } else {
+                would_block()
+            });
+        }
+        let start = Instant::now();
+        let deadline = twin
+            .read_timeout()
+            .and_then(|timeout| start.checked_add(timeout));
+        let habit = self.lanes_of(scope).next().map(|(_, lane)| &lane.habit);
+        let received = match (self.wait, habit) {
+            (Wait::Spin, _) => self.spin(twin, scope, sink, flags, deadline)?,
+            (Wait::Adaptive, Some(habit)) if habit.should_spin() => {
+                let until = deadline.map_or(start + SPIN, |deadline| deadline.min(start + SPIN));
+                let received = self.spin(twin, scope, sink, flags, Some(until))?;
+                habit.record(received);
+                received
+            }
+            _ => false,
+        };
+        if received {
+            Ok(())
+        } else {
+            self.sleep(twin, scope, sink, flags, deadline)
+        }
+    }
+
+    #[inline(always)]
+    fn spin(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        sink: &mut impl FrameSink,
+        flags: Flags,
+        until: Option<Instant>,
+    ) -> io::Result<bool> {
+        loop {
+            for _ in 0..TURNS {
+                if self.has_news(scope) && self.try_receive(twin, scope, sink, flags)? {
+                    return Ok(true);
+                }
+                std::hint::spin_loop();
+            }
+            if until.is_some_and(|until| Instant::now() >= until) {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn sleep(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        sink: &mut impl FrameSink,
+        flags: Flags,
+        deadline: Option<Instant>,
+    ) -> io::Result<()> {
+        thread_local!(static BELL: std::cell::OnceCell<Arc<Bell>> = const { std::cell::OnceCell::new() });
+        let bell = match BELL.try_with(|kept| kept.get().cloned()) {
+            Ok(Some(bell)) => bell,
+            _ => {
+                let bell = Arc::new(Bell::new()?);
+                // A thread that is ending cannot keep it.
+                let _ = BELL.try_with(|kept| kept.set(Arc::clone(&bell)));
+                bell
+            }
+        };
+        let ever_received = || {
+            self.lanes_of(scope)
+                .map(|(_, lane)| lane.queue.doorbell.ever_received())
+                .fold(0, u32::wrapping_add)
+        };
+        let received_before = ever_received();
+        loop {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let watch = ever_received().wrapping_sub(received_before) < MOST_STRANGERS
+                && self.may_watch(scope);
+            let slept = self.sleep_once(twin, scope, &bell, watch, left);
+            if self.try_receive(twin, scope, sink, flags)? {
+                return Ok(());
+            }
+            match slept {
+                Err(Errno::EINTR) if deadline.is_none() && process::signals_restart_calls() => {}
+                Err(errno) => return Err(errno.into()),
+                Ok(()) if left == Some(Duration::ZERO) => return Err(would_block()),
+                Ok(()) => {}
+            }
+        }
+    }
+
+    fn may_watch(&self, scope: Scope) -> bool {
+        let mut lanes = self.lanes_of(scope);
+        lanes.clone().count() <= MOST_POLLED
+            && lanes.all(|(_, lane)| lane.queue.watchers.load(Relaxed) < MOST_WATCHERS)
+    }
+
+    /// Sleeps until there may be news: watching the queues, or else as the courier's client.
+    fn sleep_once(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        bell: &Arc<Bell>,
+        watch: bool,
+        timeout: Option<Duration>,
+    ) -> nix::Result<()> {
+        let queues = self
+            .lanes_of(scope)
+            .map(|(_, lane)| &lane.queue)
+            .filter(|_| watch);
+        let is_concerned = |seat: &&super::Seat| {
+            !watch
+                && self
+                    .lanes_of(scope)
+                    .any(|(position, _)| seat.lanes.contains(&position))
+        };
+        let couriers = self
+            .seats
+            .iter()
+            .filter(is_concerned)
+            .map(|seat| &seat.device.courier);
+        let twin_fd = Self::reads_twin(scope).then(|| twin.std().as_fd());
+        let mut descriptors = twin_fd
+            .into_iter()
+            .chain([bell.as_fd()])
+            .chain(queues.clone().map(|queue| queue.doorbell.as_fd()));
+        let count = descriptors.clone().count();
+        let mut polled: [_; MOST_POLLED + 2] = std::array::from_fn(|_| {
+            PollFd::new(
+                descriptors.next().unwrap_or(bell.as_fd()),
+                PollFlags::POLLIN,
+            )
+        });
+        let timeout = if watch {
+            Some(timeout.map_or(POLL_SLICE, |timeout| timeout.min(POLL_SLICE)))
+        } else {
+            timeout
+        };
+
+        queues
+            .clone()
+            .for_each(|queue| _ = queue.watchers.fetch_add(1, Relaxed));
+        couriers.clone().for_each(|courier| courier.add_client());
+        let has_unread = self.mailbox.enlist(scope, bell, || {});
+        let outcome = if has_unread {
+            Ok(0)
+        } else {
+            ppoll(&mut polled[..count], timeout.map(Into::into), None)
+        };
+        let bell_is_ready = polled[usize::from(twin_fd.is_some())].any() == Some(true);
+        if self.mailbox.delist(bell) || bell_is_ready {
+            bell.silence();
+        }
+        couriers.for_each(|courier| courier.remove_client());
+        queues.for_each(|queue| _ = queue.watchers.fetch_sub(1, Relaxed));
+
+        if twin_fd.is_some() && polled[0].any() == Some(true) {
+            self.twin_signal.news.readable.store(true, SeqCst);
+        }
+        outcome.map(drop)
+    }
+
+    /// Makes the socket's read gate signal for the lanes too.
+    pub fn join_read_gate(&self, gate: &Gate) {
+        self.read_gate.get_or_init(|| {
+            let watch = self.may_watch(Scope::Socket)
+                && self
+                    .lanes
+                    .iter()
+                    .all(|lane| gate.add_readable(lane.queue.doorbell.as_fd()).is_ok());
+            let mut joined = ReadGate {
+                bell: Arc::clone(&gate.bell),
+                watched: Vec::new(),
+                client_of: Vec::new(),
+            };
+            if watch {
+                joined
+                    .watched
+                    .extend(self.lanes.iter().map(|lane| Arc::clone(&lane.queue)));
+            } else {
+                joined
+                    .client_of
+                    .extend(self.seats.iter().map(|seat| Arc::clone(&seat.device)));
+            }
+            joined
+                .watched
+                .iter()
+                .for_each(|queue| _ = queue.watchers.fetch_add(1, Relaxed));
+            joined
+                .client_of
+                .iter()
+                .for_each(|device| device.courier.add_client());
+            self.arm(&joined);
+            joined
+        });
+    }
+
+    fn rearm_read_gate(&self) {
+        if let Some(gate) = self.read_gate.get() {
+            self.arm(gate);
+        }
+    }
+
+    fn arm(&self, gate: &ReadGate) {
+        if self
+            .mailbox
+            .enlist(Scope::Socket, &gate.bell, || gate.bell.silence())
+            && !self.mailbox.delist(&gate.bell)
+        {
+            gate.bell.ring();
+        }
+    }
+}
+
+impl Lane {
+    /// Whether the application holds the whole budget, so that nothing more can arrive.
+    fn is_held_up(&self) -> bool {
+        // Only worth the lock after a receive that handed frames out.
+        if !self.has_lent.load(Relaxed) {
+            return false;
+        }
+        let state = self.queue.lock();
+        let Some((arrived, Some(own))) = state
+            .slots
+            .get(usize::from(self.origin.slot))
+            .map(|slot| (slot.arrived, &slot.lane))
+        else {
+            return false;
+        };
+        let held = arrived
+            .wrapping_sub(self.queue.ledger.released(self.origin.slot))
+            .cast_signed()
+            - own.backlog.len() as i32;
+        let is_held_up = held >= own.profile.receive_budget.cast_signed();
+        self.has_lent.store(held > 0, Relaxed);
+        is_held_up
+    }
+}
+
+#[cold]
+fn all_frames_held() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::OutOfMemory,
+        "cannot receive: the datagrams that the application holds fill the receive buffer; send or drop some, or enlarge it",
+    )
+}
