@@ -112,7 +112,9 @@ fn quieten_libbpf() {
     ONCE.call_once(|| {
         // `Info` is what libbpf-rs starts with.
         if matches!(libbpf_rs::get_print(), Some((PrintLevel::Info, _))) {
-            libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| log::debug!("{}", text.trim_end()))));
+            libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
+                log::debug!("{}", text.trim_end())
+            })));
         }
     });
 }

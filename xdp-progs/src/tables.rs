@@ -212,6 +212,12 @@ impl Ledger {
             .wrapping_add(credit.released_remotely.load(Acquire))
     }
 
+    /// Counts frames as redirected that never were. For tests of a lost credit.
+    pub fn charge(&self, slot: u16, frames: u32) {
+        self.debit(slot).taken.fetch_add(frames, Relaxed);
+        self.queue().taken.fetch_add(frames, Relaxed);
+    }
+
     /// Moves the counts of the queue and one slot on, as if that many frames had come and gone.
     /// For tests of the wrap; nothing may arrive meanwhile.
     pub fn skip_ahead(&self, slot: u16, frames: u32) {

@@ -28,6 +28,7 @@ pub const TESTBED: &[&str] = &["iproute2"];
 /// Programs that tests run.
 pub const TEST: &[&str] = &[
     "ethtool",
+    "iptables",
     "iputils-ping",
     "nftables",
     "socat",

@@ -7,12 +7,24 @@ use crate::UdpSocket;
 /// While on, sends fill the rings and leave out the system call, so that a benchmark can keep the
 /// kernel's work outside its clock. [`UdpSocket::flush`] makes the call.
 pub fn hold_kicks(socket: &UdpSocket, on: bool) {
-    for queue in socket
+    for (queue, _) in socket
         .engine
         .fast()
         .into_iter()
         .flat_map(|fast| fast.queues())
     {
         queue.kicks_held.store(on, Relaxed);
+    }
+}
+
+/// Charges the socket for `frames` on each queue, as if their redirects had failed.
+pub fn lose_redirects(socket: &UdpSocket, frames: u32) {
+    for (queue, slot) in socket
+        .engine
+        .fast()
+        .into_iter()
+        .flat_map(|fast| fast.queues())
+    {
+        queue.ledger.charge(slot, frames);
     }
 }

@@ -207,8 +207,10 @@ impl FastPath {
     }
 
     #[cfg(feature = "unstable-internals")]
-    pub fn queues(&self) -> impl Iterator<Item = &queue::Queue> {
-        self.lanes.iter().map(|lane| &*lane.queue)
+    pub fn queues(&self) -> impl Iterator<Item = (&queue::Queue, u16)> {
+        self.lanes
+            .iter()
+            .map(|lane| (&*lane.queue, lane.origin.slot))
     }
 }
 

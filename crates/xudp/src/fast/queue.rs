@@ -25,7 +25,7 @@ const RACE_MARGIN: u32 = 64;
 pub(crate) struct Queue {
     state: Mutex<QueueState>,
     pub(crate) doorbell: Doorbell,
-    pub(super) ledger: Ledger,
+    pub(crate) ledger: Ledger,
     pub(super) id: u32,
     /// A refill found no frames. Readers must keep trying, though the ring stays empty.
     short: AtomicBool,

@@ -1,0 +1,165 @@
+//! A slow reader hurts only itself.
+
+use std::io::ErrorKind;
+
+use xudp::Counter;
+use xudp_testbed::{Pair, require_privileges, wait_until};
+
+use super::*;
+
+fn drain(socket: &UdpSocket) -> u64 {
+    socket.set_nonblocking(true).unwrap();
+    let count = std::iter::from_fn(|| socket.recv(&mut [0; 8]).ok()).count();
+    socket.set_nonblocking(false).unwrap();
+    count as u64
+}
+
+#[test]
+fn a_stalled_socket_drops_its_own_datagrams_and_recovers() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let (stalled, live, peer) = (bind(&pair.a), bind(&pair.a), kernel(&pair.b));
+    stalled.set_recv_buffer_size(32 << 10).unwrap();
+    for serial in 0..400u32 {
+        (0..10).for_each(|_| _ = peer.send_to(b"flood", address(&stalled)).unwrap());
+        peer.send_to(&serial.to_be_bytes(), address(&live)).unwrap();
+        let mut buf = [0; 4];
+        live.recv(&mut buf).unwrap();
+        assert_eq!(u32::from_be_bytes(buf), serial);
+    }
+    assert_eq!(live.stats().fast_received(), 400);
+    assert_eq!(interface(&pair.a).frames().unread(), 128);
+    assert_eq!(
+        (
+            drain(&stalled),
+            stalled.stats().get(Counter::DroppedBufferFull)
+        ),
+        (128, 4000 - 128)
+    );
+    peer.send_to(b"again", address(&stalled)).unwrap();
+    assert_eq!(stalled.recv(&mut [0; 8]).unwrap(), 5);
+    assert_frames_conserved(&pair.a, 0);
+}
+
+#[test]
+fn past_the_queues_budget_datagrams_take_the_twin() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    pair.a
+        .run(|| {
+            Interface::builder(&pair.a.interface)
+                .memory(512 << 10)
+                .open()
+        })
+        .unwrap();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    for _ in 0..2 {
+        let before = socket.stats();
+        (0..150).for_each(|_| _ = peer.send_to(b"x", address(&socket)).unwrap());
+        (0..150).for_each(|_| _ = socket.recv(&mut [0; 8]).unwrap());
+        let grown = |counter| socket.stats().get(counter) - before.get(counter);
+        assert!(
+            grown(Counter::ReceivedFast) >= 50 && grown(Counter::ReceivedQueueFull) >= 50,
+            "{}",
+            socket.stats()
+        );
+        assert_eq!(
+            grown(Counter::ReceivedFast) + grown(Counter::ReceivedQueueFull),
+            150
+        );
+    }
+    assert_frames_conserved(&pair.a, 0);
+}
+
+#[test]
+fn holding_the_whole_buffer_is_said_and_heals() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    socket.set_recv_buffer_size(4096).unwrap();
+    let receive = || {
+        peer.send_to(b"x", address(&socket))
+            .and_then(|_| socket.recv_datagram())
+    };
+    let mut held: Vec<_> = (0..16).map(|_| receive().unwrap()).collect();
+    assert_eq!(receive().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    wait_until("the drop is counted", || {
+        socket.stats().get(Counter::DroppedBufferFull) == 1
+    });
+    assert_frames_conserved(&pair.a, 16);
+    let two = held.split_off(14);
+    std::thread::spawn(move || drop(two)).join().unwrap();
+    socket.send_datagram(held.pop().unwrap()).unwrap();
+    held.extend((0..3).map(|_| receive().unwrap()));
+    assert_eq!(receive().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(socket.stats().fast_received(), 19);
+    drop(held);
+    assert_frames_conserved(&pair.a, 0);
+}
+
+#[test]
+fn holding_every_frame_is_said_and_heals() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    let to = peer.local_addr().unwrap();
+    let held: Vec<_> = std::iter::from_fn(|| socket.new_datagram(to).ok()).collect();
+    assert_eq!(
+        socket.new_datagram(to).unwrap_err().kind(),
+        ErrorKind::OutOfMemory
+    );
+    assert_frames_conserved(&pair.a, held.len());
+    socket.send_to(b"slow", to).unwrap();
+    drop(held);
+    socket.send_to(b"fast", to).unwrap();
+    assert_eq!([(); 2].map(|()| peer.recv(&mut [0; 8]).unwrap()), [4, 4]);
+    assert_eq!(
+        [Counter::SentNoFrame, Counter::SentFast].map(|counter| socket.stats().get(counter)),
+        [1, 1]
+    );
+    assert_frames_conserved(&pair.a, 0);
+}
+
+#[test]
+fn a_lost_credit_heals() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    socket.set_recv_buffer_size(4096).unwrap();
+    xudp::internals::lose_redirects(&socket, 16);
+    peer.send_to(b"unheard", address(&socket)).unwrap();
+    wait_until("the loss is written off", || {
+        socket.stats().get(Counter::DroppedBeforeRing) == 16
+    });
+    drain(&socket);
+    (0..16).for_each(|_| _ = peer.send_to(b"heard", address(&socket)).unwrap());
+    (0..16).for_each(|_| assert_eq!(socket.recv(&mut [0; 8]).unwrap(), 5));
+    assert_eq!(socket.stats().kernel_received(), 0);
+}
+
+#[test]
+fn a_closed_sockets_datagrams_reach_no_later_socket() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let peer = kernel(&pair.b);
+    let mut kept = Vec::new();
+    for round in 0..50u8 {
+        let socket = pair.a.run(|| fast().bind((pair.a.v4, 9000))).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        (0..3).for_each(|_| _ = peer.send_to(&[round], address(&socket)).unwrap());
+        let datagram = socket.recv_datagram().unwrap();
+        assert_eq!(datagram.payload(), [round]);
+        kept.push(datagram);
+        // Both must have arrived before the next socket has the port.
+        let marker = bind(&pair.a);
+        peer.send_to(b"", address(&marker))
+            .and_then(|_| marker.recv(&mut []))
+            .unwrap();
+    }
+    assert!(
+        kept.iter()
+            .zip(0..)
+            .all(|(datagram, round)| datagram.payload() == [round])
+    );
+    assert_frames_conserved(&pair.a, 50);
+}

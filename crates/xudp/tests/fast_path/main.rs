@@ -1,0 +1,64 @@
+//! The fast path's own machinery, end to end. How it compares with a kernel socket is the
+//! conformance suite's subject.
+#![cfg(target_os = "linux")]
+
+mod batches;
+mod budgets;
+mod echo;
+mod opening;
+mod queues;
+mod steady_state;
+mod waiting;
+mod zero_copy;
+
+use std::net::{IpAddr, SocketAddr};
+
+use xudp::{Builder, Interface, Mode, UdpSocket};
+use xudp_testbed::{End, PATIENCE};
+
+fn fast() -> Builder {
+    UdpSocket::builder().mode(Mode::Required)
+}
+
+fn bind_with(builder: Builder, end: &End, ip: impl Into<IpAddr>) -> UdpSocket {
+    let address = SocketAddr::new(ip.into(), 0);
+    let socket = end.run(|| builder.bind(address)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+fn bind(end: &End) -> UdpSocket {
+    bind_with(fast(), end, end.v4)
+}
+
+fn kernel(end: &End) -> std::net::UdpSocket {
+    let socket = end.run(|| std::net::UdpSocket::bind((end.v4, 0))).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+fn address(socket: &UdpSocket) -> SocketAddr {
+    socket.local_addr().unwrap()
+}
+
+fn interface(end: &End) -> Interface {
+    end.run(|| Interface::open(&end.interface)).unwrap()
+}
+
+/// Every frame is in exactly one place, and the application holds `held` of them.
+#[track_caller]
+fn assert_frames_conserved(end: &End, held: usize) {
+    let frames = interface(end).frames();
+    assert_eq!(frames.held(), held, "{frames:?}");
+    assert_eq!(
+        frames.free() + frames.lent() + frames.unread() + held,
+        frames.total(),
+        "{frames:?}"
+    );
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len)
+        .map(|position| (position * 7 + len) as u8)
+        .collect()
+}

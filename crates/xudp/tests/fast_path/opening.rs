@@ -1,0 +1,295 @@
+//! Opening and releasing interfaces, and what is said when that fails.
+
+use std::io::ErrorKind;
+use std::process::Command;
+
+use rustix::thread::{CapabilitySet as Cap, CapabilitySets, set_capabilities};
+use xudp::{Counter, Reason, ReasonKind, Transport};
+use xudp_progs::{Hook, Redirect};
+use xudp_testbed::{Pair, require_privileges};
+
+use super::*;
+
+fn has_program(end: &End) -> bool {
+    end.ip(format!("link show {}", end.interface))
+        .unwrap()
+        .contains("xdp")
+}
+
+#[track_caller]
+fn refusal(outcome: std::io::Result<impl std::fmt::Debug>) -> (ReasonKind, String) {
+    let reason: Reason = outcome.unwrap_err().downcast().unwrap();
+    (reason.kind(), reason.to_string())
+}
+
+fn keep_only(capabilities: Cap) {
+    set_capabilities(
+        None,
+        CapabilitySets {
+            effective: capabilities,
+            permitted: capabilities,
+            inheritable: Cap::empty(),
+        },
+    )
+    .unwrap();
+}
+
+/// Runs one test of this file in a process of its own, for what is global to a process.
+fn in_own_process(test: &str, prepare: impl FnOnce(&mut Command)) -> bool {
+    const MARK: &str = "XUDP_TEST_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        return true;
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    prepare(
+        child
+            .args(["--exact", &format!("opening::{test}")])
+            .env(MARK, "1"),
+    );
+    let output = child.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && said.contains("1 passed"),
+        "{said}"
+    );
+    false
+}
+
+#[test]
+fn an_interface_outlives_its_sockets_until_it_is_released() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    for _ in 0..2 {
+        drop(bind(&pair.a));
+        assert!(has_program(&pair.a));
+        let socket = bind(&pair.a);
+        interface(&pair.a).release();
+        assert!(socket.path().is_fast());
+        drop(socket);
+        xudp_testbed::wait_until("the program is detached", || !has_program(&pair.a));
+        pair.a.wait_until_ready().unwrap();
+    }
+}
+
+#[test]
+fn a_failed_bind_leaves_nothing_behind() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    let try_bind = |builder: Builder| pair.a.run(|| builder.bind((pair.a.v4, 9000)));
+    let (kind, text) = refusal(try_bind(
+        fast().interface(&pair.a.interface).interface("absent0"),
+    ));
+    assert!(
+        kind == ReasonKind::InterfaceMissing && text.contains("absent0"),
+        "{text}"
+    );
+    assert_eq!(
+        refusal(try_bind(fast().mode(Mode::ZeroCopy))).0,
+        ReasonKind::NoZeroCopy
+    );
+    let (kind, text) = refusal(try_bind(fast().queues([0, 5])));
+    assert!(
+        kind == ReasonKind::Setting && text.ends_with("choose from 0"),
+        "{text}"
+    );
+    xudp_testbed::wait_until("the program is detached", || !has_program(&pair.a));
+    assert!(try_bind(fast()).unwrap().path().is_fast());
+}
+
+#[test]
+fn another_program_is_named_and_left_alone() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    for hook in [Hook::Native, Hook::Generic] {
+        let _other = pair
+            .a
+            .run(|| Redirect::load(1).unwrap().attach(pair.a.index, hook))
+            .unwrap();
+        let listing = pair
+            .a
+            .ip(format!("link show {}", pair.a.interface))
+            .unwrap();
+        let id = listing
+            .split(" id ")
+            .nth(1)
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap();
+        let (kind, text) = refusal(pair.a.run(|| fast().bind((pair.a.v4, 0))));
+        assert!(
+            kind == ReasonKind::InterfaceBusy && text.contains(&format!("XDP program {id} ")),
+            "{text}"
+        );
+        let fallback = bind_with(UdpSocket::builder(), &pair.a, pair.a.v4);
+        assert_eq!(
+            fallback.path().reason().unwrap().kind(),
+            ReasonKind::InterfaceBusy
+        );
+        assert!(has_program(&pair.a));
+    }
+}
+
+#[test]
+fn a_driver_that_refuses_native_xdp_gets_generic() {
+    require_privileges!();
+    let pair = Pair::builder().queues(2).build().unwrap();
+    // veth refuses a program when its peer has more queues than it has.
+    pair.a
+        .tool("ethtool", format!("-L {} rx 1", pair.a.interface))
+        .unwrap();
+    pair.b.send_on_queue(0).unwrap();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    assert_eq!(
+        socket.path().interfaces()[0].transport(),
+        Transport::Generic
+    );
+    peer.send_to(b"there", address(&socket)).unwrap();
+    let (_, sender) = socket.recv_from(&mut [0; 9]).unwrap();
+    socket.send_to(b"back", sender).unwrap();
+    assert_eq!(peer.recv(&mut [0; 9]).unwrap(), 4);
+    assert_eq!(
+        (socket.stats().fast_received(), socket.stats().fast_sent()),
+        (1, 1)
+    );
+}
+
+#[test]
+fn without_privileges_auto_works_and_warns_once_and_required_names_the_capability() {
+    require_privileges!();
+    static WARNINGS: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
+    struct Logger;
+    impl log::Log for Logger {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record) {
+            WARNINGS.lock().unwrap().push(record.args().to_string());
+        }
+        fn flush(&self) {}
+    }
+    if !in_own_process(
+        "without_privileges_auto_works_and_warns_once_and_required_names_the_capability",
+        |_| {},
+    ) {
+        return;
+    }
+    log::set_logger(&Logger).unwrap();
+    log::set_max_level(log::LevelFilter::Warn);
+    let pair = Pair::builder().veth().build().unwrap();
+    let peer = kernel(&pair.b);
+    pair.a.run(|| {
+        keep_only(Cap::NET_RAW | Cap::NET_ADMIN);
+        let error = fast().bind((pair.a.v4, 0)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+        assert!(
+            error
+                .to_string()
+                .starts_with("AF_XDP needs CAP_BPF; run as root, or `setcap"),
+            "{error}"
+        );
+        for _ in 0..3 {
+            let socket = UdpSocket::bind((pair.a.v4, 0)).unwrap();
+            socket.send_to(b"x", peer.local_addr().unwrap()).unwrap();
+            assert_eq!(peer.recv(&mut [0; 9]).unwrap(), 1);
+            assert_eq!(
+                socket.path().reason().unwrap().kind(),
+                ReasonKind::Privileges
+            );
+            assert_eq!(socket.stats().get(Counter::SentFastPathOff), 1);
+        }
+    });
+    let warnings = WARNINGS.lock().unwrap();
+    assert!(
+        warnings.len() == 1 && warnings[0].contains("CAP_BPF"),
+        "{warnings:?}"
+    );
+}
+
+#[test]
+fn three_capabilities_suffice_and_a_low_lock_limit_is_named() {
+    use nix::sys::resource::{Resource, setrlimit};
+    require_privileges!();
+    if !in_own_process(
+        "three_capabilities_suffice_and_a_low_lock_limit_is_named",
+        |_| {},
+    ) {
+        return;
+    }
+    let pair = Pair::builder().veth().build().unwrap();
+    let peer = kernel(&pair.b);
+    pair.a.run(|| {
+        keep_only(Cap::NET_RAW | Cap::NET_ADMIN | Cap::BPF);
+        setrlimit(Resource::RLIMIT_MEMLOCK, 64 << 10, 8 << 20).unwrap();
+        let (kind, text) = refusal(Interface::open(&pair.a.interface));
+        assert!(
+            kind == ReasonKind::Memory && text.contains("524288 bytes") && text.contains("65536"),
+            "{text}"
+        );
+        setrlimit(Resource::RLIMIT_MEMLOCK, 8 << 20, 8 << 20).unwrap();
+        assert!(Interface::open(&pair.a.interface).unwrap().frames().total() <= 1024);
+        keep_only(Cap::empty());
+        let socket = fast().bind((pair.a.v4, 0)).unwrap();
+        peer.send_to(b"x", address(&socket)).unwrap();
+        socket
+            .send_datagram(socket.recv_datagram().unwrap())
+            .unwrap();
+        assert_eq!(peer.recv(&mut [0; 9]).unwrap(), 1);
+        assert_eq!(
+            (socket.stats().fast_received(), socket.stats().fast_sent()),
+            (1, 1)
+        );
+    });
+}
+
+#[test]
+fn the_builder_wins_over_the_environment_whose_faults_are_named() {
+    let variables = [
+        ("XUDP_MODE", "kernel"),
+        ("XUDP_WAIT", "busy"),
+        ("XUDP_QUEUES", "3-1"),
+        ("XUDP_FIREWALL", ""),
+    ];
+    if !in_own_process(
+        "the_builder_wins_over_the_environment_whose_faults_are_named",
+        |child| _ = child.envs(variables),
+    ) {
+        return;
+    }
+    let complaint = |builder: Builder| builder.bind("127.0.0.1:0").unwrap_err().to_string();
+    assert!(
+        complaint(UdpSocket::builder()).starts_with("XUDP_QUEUES: \"3-1\" is not a list of queues")
+    );
+    assert_eq!(
+        complaint(UdpSocket::builder().queues([0])),
+        "XUDP_WAIT: \"busy\" is not a way to wait; use one of: adaptive, spin, sleep"
+    );
+    let mended = UdpSocket::builder().queues([0]).wait(xudp::Wait::Spin);
+    assert_eq!(
+        mended
+            .bind("127.0.0.1:0")
+            .unwrap()
+            .path()
+            .reason()
+            .unwrap()
+            .kind(),
+        ReasonKind::Requested
+    );
+    assert_eq!(
+        refusal(mended.mode(Mode::Required).bind("127.0.0.1:0")).0,
+        ReasonKind::NoInterface
+    );
+}
+
+#[test]
+fn default_memory_stays_within_its_caps() {
+    require_privileges!();
+    for (queues, most) in [(1, 16 << 20), (32, 256 << 20)] {
+        let pair = Pair::builder().veth().queues(queues).build().unwrap();
+        let opened = interface(&pair.a);
+        // The program's tables take 2 MiB, and less than 0.5 MiB a queue with the rings.
+        let bytes = opened.frames().total() * 4096 + (2 << 20) + queues as usize * (512 << 10);
+        assert!(bytes <= most, "{bytes} bytes for {queues} queues");
+        assert_eq!(opened.path().queues().as_slice().len(), queues as usize);
+    }
+}
