@@ -26,9 +26,9 @@ struct Open {
     id: u32,
     node: NodeId,
     first_pending: usize,
-    start: Reading,
-    /// Where the next lap begins.
-    mark: u64,
+    start: u64,
+    /// The parent's mark, for the case that this span is discarded.
+    outer_mark: u64,
 }
 
 /// A span that is not timed, along with all that it contains.
@@ -40,8 +40,14 @@ struct Skipped {
 }
 
 pub(super) struct Recorder {
+    /// The innermost span if it is being timed, else `TOP`. With `mark`, it is all that a lap reads.
+    timed: NodeId,
+    /// Where the next lap begins.
+    mark: u64,
     pub ledger: Arc<Ledger>,
     one_in: u32,
+    /// Where the last span ended.
+    cpu: Option<u32>,
     last_id: u32,
     skipped: Option<Skipped>,
     depth: usize,
@@ -56,8 +62,11 @@ pub(super) struct Recorder {
 impl Recorder {
     pub fn new(ledger: Arc<Ledger>, one_in: u32) -> Self {
         Self {
+            timed: TOP,
+            mark: 0,
             ledger,
             one_in,
+            cpu: None,
             last_id: 0,
             skipped: None,
             depth: 0,
@@ -69,74 +78,67 @@ impl Recorder {
         }
     }
 
-    /// Forgets spans that were never closed.
-    pub fn abandon_spans(&mut self) {
-        (self.skipped, self.depth, self.pending_len) = (None, 0, 0);
+    /// Forgets the thread that used it, and the spans that it never closed.
+    pub fn hand_over(&mut self) {
+        (self.pending_len, self.cpu) = (0, None);
+        self.return_to(0);
     }
 
-    /// The innermost open span, if it is being timed.
+    /// Goes on with the outermost `depth` spans.
     #[inline]
-    fn timed(&mut self) -> Option<&mut Open> {
-        if self.skipped.is_some() {
-            return None;
-        }
-        self.open.get_mut(self.depth.wrapping_sub(1))
+    fn return_to(&mut self, depth: usize) {
+        (self.skipped, self.depth) = (None, depth);
+        self.timed = self
+            .open
+            .get(depth.wrapping_sub(1))
+            .map_or(TOP, |span| span.node);
     }
 
     /// The latest reading of the span that is being timed.
+    #[cfg(target_os = "linux")]
     #[inline]
-    pub fn mark(&mut self) -> Option<u64> {
-        self.timed().map(|span| span.mark)
+    pub fn mark(&self) -> Option<u64> {
+        (self.timed != TOP).then_some(self.mark)
     }
 
     /// `None` if the span needs no closing.
     #[inline]
-    pub fn enter(
-        &mut self,
-        stage: &'static Stage,
-        now: impl FnOnce() -> Reading,
-    ) -> Option<SpanId> {
+    pub fn enter(&mut self, stage: &'static Stage, now: impl FnOnce() -> u64) -> Option<SpanId> {
         if self.skipped.is_some() {
             return None;
         }
         let id = SpanId::new(self.last_id.wrapping_add(1)).unwrap_or(SpanId::MIN);
         self.last_id = id.get();
-        let parent = self.timed().map_or(TOP, |span| span.node);
-        match self.tree.child(parent, stage, &self.ledger) {
-            Some(node) if self.to_skip[usize::from(node)] > 0 => {
-                self.skipped = Some(Skipped {
-                    id,
-                    outermost: Some(node),
-                });
-            }
+        let outermost = match self.tree.child(self.timed, stage, &self.ledger) {
+            Some(node) if self.to_skip[usize::from(node)] > 0 => Some(node),
             Some(node) if self.depth < MAX_DEPTH => {
-                let (start, first_pending) = (now(), self.pending_len);
+                let start = now();
                 self.open[self.depth] = Open {
                     id: id.get(),
                     node,
-                    first_pending,
+                    first_pending: self.pending_len,
                     start,
-                    mark: start.ticks,
+                    outer_mark: std::mem::replace(&mut self.mark, start),
                 };
-                self.depth += 1;
+                (self.timed, self.depth) = (node, self.depth + 1);
+                return Some(id);
             }
             _ => {
                 self.ledger.over_limit.add(1);
-                self.skipped = Some(Skipped {
-                    id,
-                    outermost: None,
-                });
+                None
             }
-        }
+        };
+        (self.timed, self.skipped) = (TOP, Some(Skipped { id, outermost }));
         Some(id)
     }
 
     #[inline]
     pub fn lap(&mut self, stage: &'static Stage, now: impl FnOnce() -> u64) {
-        let Some(span) = self.timed() else { return };
-        let end = now();
-        let (parent, start) = (span.node, std::mem::replace(&mut span.mark, end));
-        self.push_child(parent, stage, start, end);
+        if self.timed != TOP {
+            let end = now();
+            let start = std::mem::replace(&mut self.mark, end);
+            self.push_child(self.timed, stage, start, end);
+        }
     }
 
     /// Adds an outermost stage that began at `start` and ended at the latest probe.
@@ -160,23 +162,23 @@ impl Recorder {
             if let Some(node) = skipped.outermost {
                 self.to_skip[usize::from(node)] -= 1;
             }
-            return;
+            return self.return_to(self.depth);
         }
-        let Some(level) = self.unwind_to(id) else {
+        let Some(level) = self.level_of(id) else {
             return;
         };
         let end = now();
         let span = self.open[level];
-        if end.cpu != span.start.cpu {
+        if self.cpu.replace(end.cpu).is_some_and(|cpu| cpu != end.cpu) {
             self.ledger.migrations.add(1);
         }
         if let Some(stage) = last {
-            self.push_child(span.node, stage, span.mark, end.ticks);
+            self.push_child(span.node, stage, self.mark, end.ticks);
         }
-        self.push(span.node, span.start.ticks, end.ticks);
-        self.depth = level;
-        if let Some(parent) = self.timed() {
-            parent.mark = end.ticks;
+        self.push(span.node, span.start, end.ticks);
+        self.return_to(level);
+        self.mark = end.ticks;
+        if level > 0 {
             // Read again: a push may have booked the earlier samples.
             let first = self.open[level].first_pending;
             for sample in &mut self.pending[first..self.pending_len] {
@@ -191,21 +193,21 @@ impl Recorder {
     /// Ends span `id` as if it had never begun.
     #[inline]
     pub fn discard(&mut self, id: SpanId) {
-        if self.skipped.take_if(|skipped| skipped.id == id).is_none()
-            && let Some(level) = self.unwind_to(id)
-        {
-            (self.depth, self.pending_len) = (level, self.open[level].first_pending);
+        if self.skipped.is_some_and(|skipped| skipped.id == id) {
+            self.return_to(self.depth);
+        } else if let Some(level) = self.level_of(id) {
+            let span = &self.open[level];
+            (self.mark, self.pending_len) = (span.outer_mark, span.first_pending);
+            self.return_to(level);
         }
     }
 
-    /// Makes `id` the innermost span. `None` if an outer span has ended it already.
+    /// `None` if an outer span has ended `id` already.
     #[inline]
-    fn unwind_to(&mut self, id: SpanId) -> Option<usize> {
-        let level = self.open[..self.depth]
+    fn level_of(&self, id: SpanId) -> Option<usize> {
+        self.open[..self.depth]
             .iter()
-            .rposition(|span| span.id == id.get())?;
-        (self.skipped, self.depth) = (None, level + 1);
-        Some(level)
+            .rposition(|span| span.id == id.get())
     }
 
     #[inline(always)]

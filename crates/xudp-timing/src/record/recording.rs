@@ -257,7 +257,7 @@ impl Drop for Thread {
         if let Some(session) = self.session.upgrade() {
             let blank = Recorder::new(self.recorder.ledger.clone(), 1);
             let mut recorder = std::mem::replace(&mut self.recorder, blank);
-            recorder.abandon_spans();
+            recorder.hand_over();
             lock(&session.spare).push(recorder);
         }
     }

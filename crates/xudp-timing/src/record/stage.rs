@@ -45,7 +45,7 @@ impl Stage {
     #[inline(never)]
     pub(super) fn enter_recording(&'static self) -> Option<Ticket> {
         with_current(|thread| {
-            let id = thread.recorder.enter(self, thread.reader())?;
+            let id = thread.recorder.enter(self, || thread.clock.now().raw())?;
             Some(Ticket {
                 id,
                 generation: thread.generation,

@@ -243,7 +243,7 @@ impl Anomalies {
         self.backwards
     }
 
-    /// Spans that began and ended on different CPUs. They are kept. Only the TSC can tell.
+    /// How often a thread ended a span on another CPU than its last. Only the TSC can tell.
     pub fn migrations(&self) -> u64 {
         self.migrations
     }

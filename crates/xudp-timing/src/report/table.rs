@@ -151,16 +151,16 @@ impl fmt::Display for Table<'_> {
         }
 
         for (count, what) in [
-            (anomalies.backwards, "ran backwards"),
-            (anomalies.migrations, "moved between CPUs"),
-            (anomalies.out_of_range, "took more than a minute"),
+            (anomalies.backwards, "Samples that ran backwards"),
+            (anomalies.migrations, "Moves between CPUs"),
+            (anomalies.out_of_range, "Samples above a minute"),
             (
                 anomalies.over_limit,
-                "exceeded the limit of stages or of nesting",
+                "Passes beyond the limit of stages or of nesting",
             ),
         ] {
             if count > 0 {
-                writeln!(f, "Of the samples, {count} {what}.")?;
+                writeln!(f, "{what}: {count}")?;
             }
         }
         Ok(())

@@ -31,9 +31,9 @@ fn rows(recorder: &Recorder) -> Vec<String> {
 
 /// `outer` holds `a`, then 5 ticks in no stage, then `inner`, which is all `b`.
 fn nested(recorder: &mut Recorder, a: u64, payload: u32) {
-    let outer = recorder.enter(&OUTER, at(1000)).unwrap();
+    let outer = recorder.enter(&OUTER, || 1000).unwrap();
     recorder.lap(&A, || 1000 + a);
-    if let Some(inner) = recorder.enter(&INNER, at(1005 + a)) {
+    if let Some(inner) = recorder.enter(&INNER, || 1005 + a) {
         recorder.close(inner, NO_PAYLOAD, Some(&B), at(1035 + a));
     }
     recorder.close(outer, payload, None, at(1035 + a));
@@ -120,9 +120,9 @@ fn sampling_is_fair_to_stages_that_alternate() {
     for _ in 0..20 {
         nested(&mut recorder, 10, 1);
         // A poll that finds nothing must not use up a turn.
-        let empty = recorder.enter(&B, at(0)).unwrap();
+        let empty = recorder.enter(&B, || 0).unwrap();
         recorder.discard(empty);
-        let span = recorder.enter(&B, at(0)).unwrap();
+        let span = recorder.enter(&B, || 0).unwrap();
         recorder.close(span, NO_PAYLOAD, None, at(7));
     }
     assert_eq!(
@@ -140,8 +140,8 @@ fn sampling_is_fair_to_stages_that_alternate() {
 #[test]
 fn a_discarded_span_leaves_its_time_to_the_next_lap() {
     let mut recorder = recorder(1);
-    let outer = recorder.enter(&OUTER, at(0)).unwrap();
-    let inner = recorder.enter(&INNER, at(10)).unwrap();
+    let outer = recorder.enter(&OUTER, || 0).unwrap();
+    let inner = recorder.enter(&INNER, || 10).unwrap();
     recorder.lap(&B, || 20);
     recorder.discard(inner);
     recorder.close(outer, NO_PAYLOAD, Some(&A), at(50));
@@ -151,8 +151,8 @@ fn a_discarded_span_leaves_its_time_to_the_next_lap() {
 #[test]
 fn spans_may_end_out_of_order() {
     let mut recorder = recorder(1);
-    let outer = recorder.enter(&OUTER, at(0)).unwrap();
-    let inner = recorder.enter(&INNER, at(10)).unwrap();
+    let outer = recorder.enter(&OUTER, || 0).unwrap();
+    let inner = recorder.enter(&INNER, || 10).unwrap();
     recorder.close(outer, NO_PAYLOAD, None, at(50));
     recorder.close(inner, NO_PAYLOAD, None, at(60));
     recorder.lap(&A, || 70);
@@ -163,7 +163,7 @@ fn spans_may_end_out_of_order() {
 fn a_long_span_loses_nothing() {
     for laps in [MAX_PENDING as u64 - 1, MAX_PENDING as u64, 1000] {
         let mut recorder = recorder(1);
-        let outer = recorder.enter(&OUTER, at(0)).unwrap();
+        let outer = recorder.enter(&OUTER, || 0).unwrap();
         (1..=laps).for_each(|n| recorder.lap(&A, || n * 2));
         recorder.close(outer, 1, None, at(laps * 2));
         assert_eq!(
@@ -180,7 +180,9 @@ fn a_long_span_loses_nothing() {
 #[test]
 fn bad_time_is_counted() {
     let mut recorder = recorder(1);
-    let outer = recorder.enter(&OUTER, at(100)).unwrap();
+    let on_cpu_0 = recorder.enter(&INNER, || 0).unwrap();
+    recorder.close(on_cpu_0, NO_PAYLOAD, None, at(1));
+    let outer = recorder.enter(&OUTER, || 100).unwrap();
     recorder.lap(&A, || 90);
     recorder.lap(&B, || 95);
     recorder.close(outer, NO_PAYLOAD, None, || Reading {
@@ -199,14 +201,14 @@ fn bad_time_is_counted() {
     );
     assert!(report.stage(&["outer", "a"]).is_none());
     assert!(report.stage(&["outer"]).unwrap().all().histogram().max() > Histogram::MAX_NANOS);
-    assert!(report.to_string().contains("1 ran backwards"));
+    assert!(report.to_string().contains("ran backwards: 1"));
 }
 
 #[test]
 fn limits_are_counted() {
     let mut deep = recorder(1);
     let spans: Vec<_> = (0..MAX_DEPTH + 5)
-        .filter_map(|_| deep.enter(&A, at(0)))
+        .filter_map(|_| deep.enter(&A, || 0))
         .collect();
     spans
         .into_iter()
@@ -220,7 +222,7 @@ fn limits_are_counted() {
     static MANY: [Stage; 300] = [const { Stage::new("same name") }; 300];
     let mut wide = recorder(1);
     for stage in &MANY {
-        let span = wide.enter(stage, at(0)).unwrap();
+        let span = wide.enter(stage, || 0).unwrap();
         wide.close(span, NO_PAYLOAD, None, at(1));
     }
     assert_eq!(rows(&wide), ["same name 255x1"]);
