@@ -13,6 +13,7 @@
 //! Locks are taken in this order: a network's `opening`, its `devices`, a device's table, one
 //! queue, a list of sleepers. None is held while a call waits for traffic.
 
+mod attaching;
 mod attribution;
 mod courier;
 mod device;

@@ -1,6 +1,5 @@
 //! Opening interfaces: memory, program, attach, bind. A failure at any step undoes the earlier ones.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,9 +7,10 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use xudp_host::{Link, Snapshot};
-use xudp_progs::{Attachment, Hook, Redirect};
+use xudp_progs::{Hook, Redirect};
 use xudp_umem::{FRAME_SIZE, Step, Umem, UmemBuilder, Xsk};
 
+use super::attaching::{attach, load};
 use super::device::{Device, Parts};
 use super::network::Network;
 use super::profile::Profile;
@@ -239,50 +239,6 @@ fn umem_reason(error: &xudp_umem::Error) -> Reason {
         _ => Kind::System,
     };
     Reason::new(kind, error.to_string())
-}
-
-fn load(queues: &Queues) -> Result<Redirect, Reason> {
-    Redirect::load(queues.as_slice().last().map_or(1, |last| last + 1)).map_err(|error| match error.cause.kind() {
-        io::ErrorKind::PermissionDenied => Reason::new(
-            Kind::Privileges,
-            format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, and no sandbox that forbids bpf()"),
-        ),
-        _ => Reason::new(Kind::Unsupported, format!("{error}; use Linux 5.15 or later, with CONFIG_BPF_SYSCALL")),
-    })
-}
-
-fn attach(program: &Redirect, link: &Link, zero_copy: bool) -> Result<(Attachment, Hook), Reason> {
-    let name = &link.name;
-    let reason = |error: xudp_progs::Error| match error.cause.raw_os_error() {
-        Some(libc::EBUSY | libc::EEXIST) => {
-            let other = link.xdp_program.map_or("another XDP program".into(), |id| {
-                format!("XDP program {id}")
-            });
-            let text = format!(
-                "{name} has {other} attached (`ip link show {name}` names it); stop its owner, or run `ip link set {name} xdp off`"
-            );
-            Reason::new(Kind::InterfaceBusy, text)
-        }
-        _ if zero_copy => Reason::new(
-            Kind::NoZeroCopy,
-            format!("{error}; zero-copy needs XDP in the driver of {name}"),
-        ),
-        _ => Reason::new(
-            Kind::InterfaceUnsuitable,
-            format!("{error}; {name} takes no XDP"),
-        ),
-    };
-    match program.attach(link.index, Hook::Native) {
-        Ok(attachment) => Ok((attachment, Hook::Native)),
-        Err(error) if zero_copy => Err(reason(error)),
-        Err(error) => {
-            log::debug!("{name}: {error}; trying generic XDP");
-            program
-                .attach(link.index, Hook::Generic)
-                .map(|attachment| (attachment, Hook::Generic))
-                .map_err(reason)
-        }
-    }
 }
 
 fn bind(
