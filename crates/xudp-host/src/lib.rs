@@ -30,6 +30,7 @@ mod address;
 mod class;
 mod device;
 mod error;
+pub mod ethtool;
 mod fib;
 mod firewall;
 mod follower;

@@ -30,7 +30,7 @@ pub(crate) fn get_option(
     Ok(())
 }
 
-/// The ethtool commands that we use. All only read, and need no capability.
+/// The ethtool commands that describe a link. All only read, and need no capability.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub(crate) enum Ethtool {
@@ -50,6 +50,18 @@ pub(crate) fn ethtool(
 ) -> io::Result<[u8; 196]> {
     let mut reply = [0; 196];
     reply[..4].copy_from_slice(&(command as u32).to_ne_bytes());
+    // SAFETY: every `Ethtool` command has a structure of fixed size that fits `reply`.
+    unsafe { ethtool_ioctl(socket, device, reply.as_mut_ptr()) }?;
+    Ok(reply)
+}
+
+/// # Safety
+/// `data` is valid for reading and writing the structure of the command that it begins with.
+pub(crate) unsafe fn ethtool_ioctl(
+    socket: BorrowedFd<'_>,
+    device: &[u8],
+    data: *mut u8,
+) -> io::Result<()> {
     // SAFETY: `ifreq` holds integers and raw pointers, for which zero is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     for (slot, &byte) in request.ifr_name[..libc::IFNAMSIZ - 1]
@@ -58,10 +70,9 @@ pub(crate) fn ethtool(
     {
         *slot = byte as libc::c_char;
     }
-    request.ifr_ifru.ifru_data = reply.as_mut_ptr().cast();
-    // SAFETY: `request` and `reply` outlive the call, and every `Ethtool` command has a structure
-    // of fixed size that fits `reply`.
+    request.ifr_ifru.ifru_data = data.cast();
+    // SAFETY: `request` outlives the call, and the caller vouches for `data`.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
     Errno::result(result)?;
-    Ok(reply)
+    Ok(())
 }

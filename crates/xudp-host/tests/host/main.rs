@@ -5,6 +5,7 @@
 #![cfg(target_os = "linux")]
 
 mod classes;
+mod ethtool;
 mod events;
 mod firewall;
 mod links;
