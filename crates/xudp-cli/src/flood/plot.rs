@@ -31,11 +31,11 @@ impl Sweep {
         let sizes = (smallest / 1.12, largest * 1.12);
 
         let mut rates = self.curves(|measured| measured.received_rate().max(1.0));
-        let along = |step: u8| sizes.0 * (sizes.1 / sizes.0).powf(f64::from(step) / 50.0);
+        let along = |step: u8| sizes.0 * (sizes.1 / sizes.0).powf(f64::from(step) / 8.0);
         rates.push(Curve {
             label: format!("limit of {} Gbit/s", self.gigabits),
             colour: QUIET,
-            points: (0..=50).map(along).map(|x| (x, self.limit(x))).collect(),
+            points: (0..=8).map(along).map(|x| (x, self.limit(x))).collect(),
             measured: false,
         });
         let losses = self.curves(Measured::loss_percent);
@@ -47,12 +47,12 @@ impl Sweep {
             let page = SVGBackend::with_string(&mut svg, (820, 640)).into_drawing_area();
             page.fill(&WHITE)?;
             let title = format!("Flood {}", self.link);
-            page.draw_text(&title, &(FONT, 22).into_font().color(&BLACK), (84, 14))?;
+            page.draw_text(&title, &(FONT, 22).into_font().color(&BLACK), (94, 14))?;
             if let Some(series) = self.series.first() {
                 let path = format!("{}'s path: {}", series.name, series.path);
-                page.draw_text(&path, &(FONT, 16).into_font().color(&QUIET), (84, 42))?;
+                page.draw_text(&path, &(FONT, 16).into_font().color(&QUIET), (94, 42))?;
             }
-            let (upper, lower) = page.margin(62, 6, 0, 16).split_vertically(370);
+            let (upper, lower) = page.margin(62, 6, 10, 16).split_vertically(370);
 
             let (low, high) = heights(&rates);
             let marks = (0..10).flat_map(|power| [1.0, 2.0, 5.0].map(|m| m * 10f64.powi(power)));
