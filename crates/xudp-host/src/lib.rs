@@ -29,6 +29,7 @@
 mod address;
 mod class;
 mod device;
+mod driver;
 mod error;
 pub mod ethtool;
 mod fib;
@@ -49,6 +50,7 @@ mod sys;
 
 pub use address::Address;
 pub use class::{Certainty, Class};
+pub use driver::{Conditions, DRIVERS, Driver, Limit, Refusal, ZeroCopy};
 pub use error::Error;
 pub use fib::MAX_ROUTES;
 pub use firewall::Firewall;

@@ -1,0 +1,355 @@
+//! What each driver does and refuses, so that a bare errno can be given its cause and cure.
+//!
+//! The facts are read from the drivers' sources in Linux 6.12 and 7.3. `docs/ixgbe.md` says which
+//! of them have been seen to hold.
+
+use std::fmt;
+use std::fs;
+use std::path::Path;
+
+use crate::Link;
+use crate::ethtool::Ethtool;
+use crate::netlink::{Netlink, put};
+
+/// Whether a driver lets the NIC use the UMEM directly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroCopy {
+    /// In every kernel that xudp supports.
+    Yes,
+    /// In Linux 6.18, and not in 6.12.
+    RecentKernels,
+    /// Copy mode, from the driver's XDP hook.
+    No,
+    /// Its XDP hook cannot even redirect, so only generic XDP works.
+    GenericOnly,
+}
+
+/// One driver's behaviour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Driver {
+    /// As `ethtool -i` prints it.
+    pub name: &'static str,
+    /// Whether it has zero-copy.
+    pub zero_copy: ZeroCopy,
+    /// Whether attaching and detaching restart the port, which may drop the link.
+    pub attach_restarts: bool,
+    /// Whether they also erase all ntuple rules.
+    pub attach_erases_rules: bool,
+    /// Whether the RSS table must be written again after them.
+    pub attach_loses_rss_table: bool,
+    /// Whether ntuple rules can match IPv6.
+    pub steers_ipv6: bool,
+    /// Whether it tells the kernel each queue's NAPI, without which recent kernels cannot busy poll.
+    pub links_napi: bool,
+    /// The most queues that RSS reaches on every model, where that is fewer than it can have.
+    pub rss_queues: Option<u32>,
+    /// What makes it refuse native XDP or zero-copy.
+    pub limits: &'static [Limit],
+}
+
+/// A condition under which a driver refuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// An MTU above this.
+    Mtu(u32),
+    /// Large receive offload.
+    Lro,
+    /// Hardware GRO.
+    HardwareGro,
+    /// SR-IOV.
+    VirtualFunctions,
+    /// Data centre bridging.
+    Dcb,
+    /// More possible CPUs than this, for each of which it wants a transmit ring.
+    PossibleCpus(u32),
+    /// More than half of the queues in use.
+    HalfTheQueues,
+}
+
+/// The largest MTU whose frames, with two VLAN tags, fit a chunk of 4096 bytes.
+const CHUNK_MTU: Limit = Limit::Mtu(3814);
+
+const PLAIN: Driver = Driver {
+    name: "",
+    zero_copy: ZeroCopy::Yes,
+    attach_restarts: true,
+    attach_erases_rules: false,
+    attach_loses_rss_table: false,
+    steers_ipv6: false,
+    links_napi: true,
+    rss_queues: None,
+    limits: &[CHUNK_MTU],
+};
+
+/// The drivers that are known.
+pub const DRIVERS: &[Driver] = &[
+    Driver {
+        name: "ixgbe",
+        attach_erases_rules: true,
+        attach_loses_rss_table: true,
+        links_napi: false,
+        rss_queues: Some(16),
+        limits: &[
+            Limit::VirtualFunctions,
+            Limit::Dcb,
+            Limit::Lro,
+            Limit::Mtu(3046),
+            Limit::PossibleCpus(128),
+        ],
+        ..PLAIN
+    },
+    Driver {
+        name: "ixgbevf",
+        zero_copy: ZeroCopy::GenericOnly,
+        links_napi: false,
+        limits: &[],
+        ..PLAIN
+    },
+    Driver {
+        name: "i40e",
+        steers_ipv6: true,
+        links_napi: false,
+        ..PLAIN
+    },
+    Driver {
+        name: "ice",
+        steers_ipv6: true,
+        ..PLAIN
+    },
+    Driver {
+        name: "igb",
+        zero_copy: ZeroCopy::RecentKernels,
+        limits: &[Limit::Mtu(3046)],
+        ..PLAIN
+    },
+    Driver {
+        name: "igc",
+        limits: &[Limit::Mtu(1500)],
+        ..PLAIN
+    },
+    Driver {
+        name: "mlx5_core",
+        steers_ipv6: true,
+        limits: &[Limit::Lro, Limit::HardwareGro, CHUNK_MTU],
+        ..PLAIN
+    },
+    Driver {
+        name: "virtio_net",
+        zero_copy: ZeroCopy::RecentKernels,
+        attach_restarts: false,
+        attach_loses_rss_table: true,
+        ..PLAIN
+    },
+    Driver {
+        name: "ena",
+        zero_copy: ZeroCopy::No,
+        limits: &[Limit::HalfTheQueues, Limit::Mtu(3498)],
+        ..PLAIN
+    },
+    Driver {
+        name: "veth",
+        zero_copy: ZeroCopy::No,
+        attach_restarts: false,
+        links_napi: false,
+        limits: &[],
+        ..PLAIN
+    },
+];
+
+/// The state of a NIC and its host, as far as a [`Limit`] depends on it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Conditions {
+    pub interface: String,
+    pub bus_address: String,
+    pub mtu: u32,
+    pub lro: bool,
+    pub hardware_gro: bool,
+    pub virtual_functions: u32,
+    pub dcb: bool,
+    pub possible_cpus: u32,
+    pub queues: u32,
+    pub max_queues: u32,
+}
+
+/// Why a driver refuses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The limit that is passed.
+    pub limit: Limit,
+    /// All that the driver says.
+    pub errno: i32,
+    /// The cause, as a clause.
+    pub cause: String,
+    /// What to do, as an order.
+    pub cure: String,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.cause, self.cure)
+    }
+}
+
+impl Driver {
+    /// The driver of that name.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        DRIVERS.iter().find(|driver| driver.name == name)
+    }
+
+    /// The driver of a link.
+    pub fn of(link: &Link) -> Option<&'static Self> {
+        Self::named(link.driver.as_deref()?)
+    }
+
+    /// All that would make it refuse, in the order in which it checks.
+    pub fn refusals(&self, conditions: &Conditions) -> Vec<Refusal> {
+        let refusal = |&limit: &Limit| limit.check(self.name, conditions);
+        self.limits.iter().filter_map(refusal).collect()
+    }
+}
+
+impl Limit {
+    fn check(self, driver: &str, now: &Conditions) -> Option<Refusal> {
+        let (name, bus) = (&now.interface, &now.bus_address);
+        let (cause, cure) = match self {
+            Self::Mtu(most) if now.mtu > most => (
+                format!("takes an MTU of at most {most}, and {name} has {}", now.mtu),
+                format!("run `ip link set {name} mtu {most}`"),
+            ),
+            Self::Lro if now.lro => (
+                format!("refuses LRO, which {name} has on"),
+                format!("run `ethtool -K {name} lro off`"),
+            ),
+            Self::HardwareGro if now.hardware_gro => (
+                format!("refuses hardware GRO, which {name} has on"),
+                format!("run `ethtool -K {name} rx-gro-hw off`"),
+            ),
+            Self::VirtualFunctions if now.virtual_functions > 0 => (
+                format!("refuses SR-IOV, which {name} has on"),
+                format!("run `echo 0 > /sys/bus/pci/devices/{bus}/sriov_numvfs`"),
+            ),
+            Self::Dcb if now.dcb => (
+                format!("refuses DCB, which {name} has on"),
+                format!("run `dcbtool sc {name} dcb off`"),
+            ),
+            Self::PossibleCpus(most) if now.possible_cpus > most => (
+                format!(
+                    "serves at most {most} possible CPUs, and this host has {}",
+                    now.possible_cpus
+                ),
+                format!("boot with `nr_cpus={most}`"),
+            ),
+            Self::HalfTheQueues if now.max_queues > 1 && now.queues > now.max_queues / 2 => (
+                format!("keeps half of the {} queues of {name}", now.max_queues),
+                format!("run `ethtool -L {name} combined {}`", now.max_queues / 2),
+            ),
+            _ => return None,
+        };
+        Some(Refusal {
+            limit: self,
+            errno: match self {
+                Self::PossibleCpus(_) => libc::ENOMEM,
+                _ => libc::EINVAL,
+            },
+            cause: format!("for XDP, {driver} {cause}"),
+            cure,
+        })
+    }
+}
+
+impl Conditions {
+    /// Reads them for a link of the calling thread's namespace. What cannot be read counts as off.
+    pub fn read(link: &Link) -> Self {
+        let ethtool = Ethtool::open(&link.name).ok();
+        let is_on = |name| Some(ethtool.as_ref()?.feature(name).ok()?.on);
+        let channels = ethtool.as_ref().and_then(|ethtool| ethtool.channels().ok());
+        let bus_address = link.bus_address.clone().unwrap_or_default();
+        let device = Path::new("/sys/bus/pci/devices").join(&bus_address);
+        Self {
+            interface: link.name.clone(),
+            mtu: link.mtu,
+            lro: is_on("rx-lro") == Some(true),
+            hardware_gro: is_on("rx-gro-hw") == Some(true),
+            virtual_functions: last_number(device.join("sriov_numvfs")).unwrap_or(0),
+            dcb: has_dcb(link) == Some(true),
+            possible_cpus: last_number("/sys/devices/system/cpu/possible").map_or(0, |cpu| cpu + 1),
+            queues: link.rx_queues,
+            max_queues: channels.map_or(0, |channels| channels.max.combined),
+            bus_address,
+        }
+    }
+}
+
+/// The last number of a file such as `7` or `0-127`.
+fn last_number(path: impl AsRef<Path>) -> Option<u32> {
+    let text = fs::read_to_string(path).ok()?;
+    text.trim().rsplit(['-', ',']).next()?.parse().ok()
+}
+
+fn has_dcb(link: &Link) -> Option<bool> {
+    const RTM_GETDCB: u16 = 78;
+    const DCB_CMD_GSTATE: u8 = 1;
+    const DCB_ATTR_IFNAME: u16 = 1;
+    const DCB_ATTR_STATE: u16 = 2;
+    let mut request = vec![0, DCB_CMD_GSTATE, 0, 0];
+    put(&mut request, DCB_ATTR_IFNAME, &link.kernel_name);
+    let mut netlink = Netlink::open(libc::NETLINK_ROUTE).ok()?;
+    let state = netlink.ask(RTM_GETDCB, &request, |reply| {
+        reply.skip(4).get(DCB_ATTR_STATE)?.u8(0)
+    });
+    Some(state.ok()? != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cures(driver: &str, change: impl FnOnce(&mut Conditions)) -> Vec<String> {
+        let mut conditions = Conditions {
+            interface: "eth1".into(),
+            bus_address: "0000:03:00.0".into(),
+            mtu: 1500,
+            possible_cpus: 128,
+            queues: 4,
+            max_queues: 8,
+            ..Conditions::default()
+        };
+        change(&mut conditions);
+        let refusals = Driver::named(driver).unwrap().refusals(&conditions);
+        refusals.into_iter().map(|refusal| refusal.cure).collect()
+    }
+
+    #[test]
+    fn no_driver_refuses_an_ordinary_set_up() {
+        for driver in DRIVERS {
+            assert_eq!(cures(driver.name, |_| ()), [""; 0], "{}", driver.name);
+        }
+    }
+
+    #[test]
+    fn each_limit_has_its_cure() {
+        assert_eq!(cures("ixgbe", |now| now.mtu = 3046), [""; 0]);
+        assert_eq!(
+            cures("ixgbe", |now| {
+                (now.mtu, now.lro, now.dcb) = (3047, true, true);
+                (now.virtual_functions, now.possible_cpus) = (2, 129);
+            }),
+            [
+                "run `echo 0 > /sys/bus/pci/devices/0000:03:00.0/sriov_numvfs`",
+                "run `dcbtool sc eth1 dcb off`",
+                "run `ethtool -K eth1 lro off`",
+                "run `ip link set eth1 mtu 3046`",
+                "boot with `nr_cpus=128`",
+            ]
+        );
+        assert_eq!(
+            cures("ena", |now| now.queues = 5),
+            ["run `ethtool -L eth1 combined 4`"]
+        );
+        assert_eq!(
+            cures("mlx5_core", |now| now.hardware_gro = true),
+            ["run `ethtool -K eth1 rx-gro-hw off`"]
+        );
+    }
+}
