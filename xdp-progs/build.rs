@@ -12,7 +12,8 @@ fn main() {
     if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
         return;
     }
-    if let Err(problem) = compile("redirect") {
+    let trace = env::var_os("CARGO_FEATURE_TRACE").map(|_| "trace");
+    if let Err(problem) = ["redirect"].into_iter().chain(trace).try_for_each(compile) {
         println!("cargo::error={problem}");
     }
 }

@@ -9,6 +9,8 @@
 mod layout;
 mod redirect;
 mod tables;
+#[cfg(feature = "trace")]
+pub mod trace;
 
 pub use layout::{
     Detour, Label, MAX_ADDRESSES, MAX_CHAIN, MAX_MEMBERSHIPS, MAX_SOCKETS, SocketEntry, SocketFlags,

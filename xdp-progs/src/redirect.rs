@@ -12,7 +12,7 @@ use crate::Tables;
 use crate::layout::{self, CHECK_SOURCES, CONCURRENT};
 
 #[repr(C, align(8))]
-struct Aligned<T: ?Sized>(T);
+pub(crate) struct Aligned<T: ?Sized>(pub T);
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/redirect.o")));
 
@@ -106,7 +106,7 @@ pub struct Redirect {
 }
 
 /// Sends libbpf's messages to the log instead of standard error, unless the application has chosen.
-fn quieten_libbpf() {
+pub(crate) fn quieten_libbpf() {
     use libbpf_rs::PrintLevel;
     static ONCE: std::sync::Once = std::sync::Once::new();
     ONCE.call_once(|| {
