@@ -157,7 +157,9 @@ impl Engine {
             buffer,
             received: None,
         };
+        probe!(receive call);
         self.receive(scope, &mut sink, flags)?;
+        probe!(received call, sink.received.map(|(len, _)| len));
         let (len, peer) = sink.received.ok_or_else(twin::would_block)?;
         Ok((len.min(room), peer))
     }
@@ -175,14 +177,18 @@ impl Engine {
             filled: 0,
         };
         if room > 0 {
+            probe!(receive call);
             self.receive(scope, &mut sink, Flags::NONE)?;
+            probe!(received call, sink.meta.first().map(RecvMeta::len));
         }
         Ok(sink.filled)
     }
 
     pub fn recv_datagram(&self, scope: Scope) -> io::Result<Datagram> {
         let mut sink = None;
+        probe!(receive call);
         self.receive(scope, &mut sink, Flags::NONE)?;
+        probe!(received call, sink.as_ref().map(|datagram| datagram.payload().len()));
         sink.ok_or_else(twin::would_block)
     }
 
@@ -194,6 +200,7 @@ impl Engine {
     ) -> io::Result<usize> {
         let before = batch.len();
         if limit > 0 {
+            probe!(receive call);
             self.receive(
                 scope,
                 &mut ManyOwned {
@@ -202,6 +209,7 @@ impl Engine {
                 },
                 Flags::NONE,
             )?;
+            probe!(received call, batch.get(before).map(|first| first.payload().len()));
         }
         Ok(batch.len() - before)
     }
@@ -214,6 +222,7 @@ impl Engine {
 
     pub fn send(&self, scope: Scope, message: &Message<'_>, flags: Flags) -> io::Result<usize> {
         let len = message.payload.len();
+        probe!(send Some(len));
         prefer_fast!(self, |fast| fast
             .send(&self.twin, scope, message, flags)
             .map(|()| len));
@@ -223,6 +232,7 @@ impl Engine {
     }
 
     pub fn send_batch(&self, scope: Scope, messages: &[Message<'_>]) -> Result<(), BatchError> {
+        probe!(send messages.first().map(|first| first.payload.len()));
         prefer_fast!(self, |fast| fast.send_batch(&self.twin, scope, messages));
         BatchError::collect(messages.len(), |position| {
             self.twin
@@ -265,6 +275,7 @@ impl Engine {
 
     /// Sends the datagrams, taking the frames out of those that leave in place.
     fn send_owned(&self, scope: Scope, batch: &mut [Datagram]) -> Result<(), BatchError> {
+        probe!(send batch.first().map(|first| first.payload().len()));
         prefer_fast!(self, |fast| fast.send_owned(&self.twin, scope, batch));
         BatchError::collect(batch.len(), |position| {
             self.twin.send(

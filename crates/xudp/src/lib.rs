@@ -40,6 +40,10 @@
 // Without AF_XDP, the parts of the shared types that only the fast path uses lie idle.
 #![cfg_attr(not(xdp), allow(dead_code))]
 
+// First, so that all modules see its macro.
+#[macro_use]
+mod probe;
+
 mod batch;
 mod builder;
 mod datagram;
@@ -77,6 +81,9 @@ pub use settings::{Firewall, Mode, Queues, Wait};
 pub use socket::UdpSocket;
 pub use stats::{Counter, Stats};
 pub use syscalls::{Flags, recvfrom, sendto};
+/// Switches the timing of xudp's stages on, and adds the application's own.
+#[cfg(feature = "timing")]
+pub use xudp_timing as timing;
 
 /// Locks past poisoning: no lock of ours is held while the user's code runs, so a poisoned one
 /// only means that its thread was already unwinding.

@@ -69,6 +69,7 @@ impl Run<'_> {
     #[inline(always)]
     fn copy(&mut self, template: &Template, payload: &[u8]) -> Result<(), Stop> {
         let mut frame = self.xsk.alloc().ok_or_else(|| self.shortage())?;
+        probe!(FRAME);
         // SAFETY: the slice is as long as the payload, and `copy_and_sum` overwrites all of it.
         let sum = unsafe { frame.expose_back(payload.len()) }
             .map(|room| checksum::copy_and_sum(room, payload));
@@ -83,6 +84,7 @@ impl Run<'_> {
     /// Puts the headers before the payload. There is room for them, in the frame and in the ring.
     #[inline(always)]
     fn transmit(&mut self, template: &Template, mut frame: Frame, payload_sum: Sum) {
+        probe!(COPY_AND_CHECKSUM);
         let len = frame.bytes().len();
         self.ip_id = self.ip_id.wrapping_add(1);
         // SAFETY: `write` overwrites all `header_len` bytes or reports failure, and then the frame
@@ -96,6 +98,7 @@ impl Run<'_> {
             frame.grow_back(MIN_FRAME_LEN - 42);
             frame.truncate(MIN_FRAME_LEN);
         }
+        probe!(HEADERS);
         self.sent += u32::from(self.xsk.transmit(frame).is_ok());
     }
 

@@ -197,6 +197,7 @@ impl FastPath {
             run.may_leave_queue = (scope == Scope::Socket
                 && cursor.chose_queue_for != Some(position))
             .then_some(lane.origin.queue);
+            probe!(NEXT_HOP);
             let pushed = match &own.plan.way {
                 Way::Ring {
                     template,
@@ -231,7 +232,9 @@ impl FastPath {
         state.xsk.collect_if_due();
         lane.queue.commit(&mut state);
         drop(state);
+        probe!(RING);
         self.kick(twin, lane);
+        probe!(KICK);
         cursor.advance(position - first);
         // The kick has probably made room.
         stop.map(|stop| {

@@ -230,9 +230,13 @@ impl Twin {
         &self,
         buffers: &mut [IoSliceMut<'_>],
         flags: Flags,
-        each: impl FnMut(&Arrival),
+        mut each: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        system::receive(&self.socket(), buffers, flags, each)
+        system::receive(&self.socket(), buffers, flags, |arrival| {
+            probe!(KERNEL_SOCKET);
+            probe!(STACK_TO_PICK_UP since Some(arrival.meta.envelope.stamp).filter(|&nanos| nanos != 0));
+            each(arrival);
+        })
     }
 
     /// Sends, and counts a success under `reason`.
@@ -265,6 +269,7 @@ impl Twin {
             segment_size: message.segment_size,
         };
         system::send(self, message.payload, peer, &extras, flags)?;
+        probe!(KERNEL_SOCKET);
         self.count(reason, message.datagrams() as u64);
         Ok(())
     }
