@@ -5,6 +5,7 @@
 //!
 //! - [`rr`] measures round trips, like netperf's UDP_RR.
 //! - [`flood`] measures one-way rate and loss.
+//! - `profile` times each stage of a round trip, and `report` shows the result.
 //! - [`link`] is the built-in pair of hosts that demos run on.
 //! - [`console`] holds what every tool needs: Ctrl-C, the logger and the progress bar.
 
@@ -12,5 +13,9 @@ pub mod console;
 pub mod flood;
 pub mod json;
 pub mod link;
+#[cfg(feature = "timing")]
+pub mod profile;
+#[cfg(feature = "timing")]
+pub mod report;
 pub mod rr;
 pub mod threads;

@@ -8,6 +8,12 @@ use clap::{Parser, Subcommand};
 mod commands {
     pub mod flags;
     pub mod flood;
+    #[cfg(feature = "timing")]
+    pub mod outputs;
+    #[cfg(feature = "timing")]
+    pub mod profile;
+    #[cfg(feature = "timing")]
+    pub mod report;
     pub mod rr;
     pub mod serve;
     pub mod sink;
@@ -19,6 +25,7 @@ Examples:
   sudo xudp serve 192.0.2.1:9000      on one host,
   sudo xudp rr 192.0.2.1:9000         and on the other
   sudo xudp flood --demo --plot f.svg rate and loss against frame size
+  sudo xudp profile --demo            where the nanoseconds go, stage by stage
 
 `xudp help COMMAND` has more.";
 
@@ -36,6 +43,10 @@ enum Command {
     Rr(commands::rr::Args),
     Flood(commands::flood::Args),
     Sink(commands::sink::Args),
+    #[cfg(feature = "timing")]
+    Profile(commands::profile::Args),
+    #[cfg(feature = "timing")]
+    Report(commands::report::Args),
 }
 
 impl Command {
@@ -46,6 +57,10 @@ impl Command {
             Self::Rr(args) => args.run(stop),
             Self::Flood(args) => args.run(stop),
             Self::Sink(args) => args.run(stop),
+            #[cfg(feature = "timing")]
+            Self::Profile(args) => args.run(stop),
+            #[cfg(feature = "timing")]
+            Self::Report(args) => args.run(),
         }
     }
 }
