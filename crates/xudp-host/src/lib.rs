@@ -35,6 +35,8 @@ pub mod ethtool;
 mod fib;
 mod firewall;
 mod follower;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod host;
 mod link;
 mod namespace;

@@ -89,7 +89,8 @@ pub(crate) fn dump(
     );
     let mut links = netlink.dump(libc::RTM_GETLINK, &request, parse)?;
     links.sort_by_key(|link| link.index);
-    for link in &mut links {
+    // Names that a fuzzer made up must not reach the kernel.
+    for link in links.iter_mut().filter(|_| !cfg!(fuzzing)) {
         device::describe(socket, link, find(previous, link.index));
     }
     Ok(links)

@@ -10,8 +10,13 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NlaBuffer};
-use netlink_sys::{Socket, SocketAddr};
+#[cfg(not(fuzzing))]
+use netlink_sys::Socket;
+use netlink_sys::SocketAddr;
 use nix::sys::socket::{setsockopt, sockopt};
+
+#[cfg(fuzzing)]
+use crate::fuzzing::Socket;
 
 pub(crate) const INET: u8 = libc::AF_INET as u8;
 pub(crate) const INET6: u8 = libc::AF_INET6 as u8;

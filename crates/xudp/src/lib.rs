@@ -51,6 +51,8 @@ mod engine;
 mod envelope;
 #[cfg(xdp)]
 mod fast;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handle;
 mod interface;
 #[cfg(all(xdp, feature = "unstable-internals"))]

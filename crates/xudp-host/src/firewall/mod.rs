@@ -126,3 +126,20 @@ impl Watch {
             .cloned()
     }
 }
+
+/// Dumps both mirrors, and applies what events follow.
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(netlink: &mut crate::netlink::Netlink) -> io::Result<()> {
+    use mirror::Mirrored;
+    let mut rules = nftables::Ruleset::dump(netlink)?;
+    let mut policies = ipsec::Policies::dump(netlink)?;
+    crate::fuzzing::queue_events();
+    netlink.drain(|event| {
+        rules.apply(event);
+        policies.apply(event);
+    });
+    for verdict in rules.verdict().into_iter().chain(policies.verdict()) {
+        assert!(!verdict.to_string().contains('\n'));
+    }
+    Ok(())
+}

@@ -98,6 +98,14 @@ pub(crate) fn receive(
     Ok(())
 }
 
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(name: &[u8], control: &[u8]) -> Arrival {
+    let mut arrival = Arrival::default();
+    arrival.meta.envelope.target = Target::new(sender(name));
+    read_control(control, &mut arrival);
+    arrival
+}
+
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }

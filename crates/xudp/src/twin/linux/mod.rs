@@ -14,6 +14,8 @@ pub(crate) use cpus::{cpus_near, pin_thread};
 #[cfg(xdp)]
 pub(crate) use gate::Bell;
 pub(crate) use gate::Gate;
+#[cfg(fuzzing)]
+pub(crate) use messages::fuzz;
 pub(crate) use messages::{Extras, receive, send};
 pub(crate) use options::*;
 
