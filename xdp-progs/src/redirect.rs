@@ -187,6 +187,14 @@ impl Redirect {
         &self.tables
     }
 
+    /// The descriptors of the program and its maps, which stay open until this is dropped.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let maps = [&self.xsks, &self.addresses, &self.groups, &self.sources];
+        maps.map(AsFd::as_fd)
+            .into_iter()
+            .chain([self.program.as_fd()])
+    }
+
     /// Attaches by `bpf_link`, which never replaces another program. libbpf-rs cannot choose the hook.
     pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Error> {
         self.tables.set_flag(CONCURRENT, hook == Hook::Generic);

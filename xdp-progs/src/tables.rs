@@ -32,6 +32,11 @@ impl<T> Mapped<T> {
         Ok(Self(NonNull::slice_from_raw_parts(start.cast(), len)))
     }
 
+    fn addresses(&self) -> std::ops::Range<usize> {
+        let start = self.0.as_ptr().expose_provenance();
+        start..start + size_of_val(self.get())
+    }
+
     #[inline]
     fn get(&self) -> &[T] {
         // SAFETY: it is mapped until we drop, any bits are valid, and atomics may change under us.
@@ -72,6 +77,11 @@ impl Tables {
                 queues: Arc::new(Mapped::new(queues, queue_count as usize)?),
             })
         }
+    }
+
+    /// The addresses at which the two arrays are mapped.
+    pub fn mappings(&self) -> [std::ops::Range<usize>; 2] {
+        [self.interface.addresses(), self.queues.addresses()]
     }
 
     fn interface(&self) -> &layout::Interface {

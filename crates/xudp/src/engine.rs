@@ -86,6 +86,14 @@ impl Engine {
         self.fast.as_ref().filter(|fast| !fast.is_inherited())
     }
 
+    /// For a receive, or a wait for one, that `fast` has left to the twin.
+    pub fn claim_if_inherited(&self) {
+        #[cfg(xdp)]
+        if let Some(fast) = self.fast.as_ref().filter(|fast| fast.is_inherited()) {
+            fast.claim_from_parent();
+        }
+    }
+
     pub fn path(&self) -> Path {
         #[cfg(xdp)]
         if let Some(fast) = &self.fast {
@@ -136,6 +144,7 @@ impl Engine {
     #[inline]
     fn receive(&self, scope: Scope, sink: &mut impl Receiver, flags: Flags) -> io::Result<()> {
         prefer_fast!(self, |fast| fast.receive(&self.twin, scope, sink, flags));
+        self.claim_if_inherited();
         let counted = u64::from(!flags.contains(Flags::PEEK));
         sink.read_twin(&self.twin, flags, |_| {
             self.twin.count(Counter::ReceivedFastPathOff, counted)

@@ -14,6 +14,7 @@ impl UdpSocket {
     /// A descriptor that polls readable when a receive may succeed, or has an error to report.
     pub fn read_readiness(&self) -> io::Result<BorrowedFd<'_>> {
         let gate = self.engine.twin.read_gate()?;
+        self.engine.claim_if_inherited();
         #[cfg(xdp)]
         if let Some(fast) = self.engine.fast() {
             fast.join_read_gate(gate);

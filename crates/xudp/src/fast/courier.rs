@@ -7,7 +7,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{
-    AtomicBool, AtomicU32,
+    AtomicBool,
     Ordering::{Relaxed, SeqCst},
 };
 use std::sync::{Arc, Mutex};
@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::attention::Attention;
 use super::process;
 use super::queue::Queue;
 use crate::lock;
@@ -33,9 +34,7 @@ const RETRY: Duration = Duration::from_micros(200);
 
 struct Orders {
     bell: Bell,
-    clients: AtomicU32,
-    /// It polls the rings, so a new client need not ring.
-    attentive: AtomicBool,
+    attention: Attention,
     /// Event loops that wait for room to send.
     senders: Mutex<Vec<Arc<Bell>>>,
     stop: AtomicBool,
@@ -50,8 +49,7 @@ impl Courier {
     pub fn start(queues: Vec<Arc<Queue>>) -> io::Result<Self> {
         let orders = Arc::new(Orders {
             bell: Bell::new()?,
-            clients: AtomicU32::new(0),
-            attentive: AtomicBool::new(false),
+            attention: Attention::default(),
             senders: Mutex::default(),
             stop: AtomicBool::new(false),
         });
@@ -64,18 +62,18 @@ impl Courier {
     }
 
     pub fn add_client(&self) {
-        self.orders.clients.fetch_add(1, SeqCst);
-        if !self.orders.attentive.load(SeqCst) {
+        if self.orders.attention.add_client() {
             self.orders.bell.ring();
         }
     }
 
     pub fn remove_client(&self) {
-        self.orders.clients.fetch_sub(1, SeqCst);
+        self.orders.attention.remove_client();
     }
 
     #[cold]
-    pub fn keep_kicking(&self, queue: &Queue) {
+    pub fn keep_kicking(&self, queue: &Queue, slot: u16) {
+        queue.last_stalled.store(slot, Relaxed);
         if !queue.stalled.swap(true, SeqCst) {
             self.orders.bell.ring();
         }
@@ -89,14 +87,18 @@ impl Courier {
             self.orders.bell.ring();
         }
     }
-}
 
-impl Drop for Courier {
-    fn drop(&mut self) {
+    pub fn stop(&mut self) {
         self.orders.stop.store(true, SeqCst);
         self.orders.bell.ring();
         // It holds the queues, which must be closed when the interface is.
         let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 
@@ -124,7 +126,7 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
         };
         let senders = std::mem::take(&mut *lock(&orders.senders));
 
-        let has_clients = orders.clients.load(SeqCst) > 0;
+        let has_clients = orders.attention.has_clients();
         let busy = queues
             .iter()
             .filter(|queue| has_clients && queue.doorbell.has_received());
@@ -133,13 +135,10 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
             ever_received().wrapping_sub(std::mem::replace(&mut received, ever_received()));
         napping = arrived.saturating_sub(sorted) >= BUSY_FRAMES[usize::from(napping)];
         let attentive = has_clients && !napping;
-        orders.attentive.store(attentive, SeqCst);
+        let has_new_clients = orders.attention.declare(attentive) && !has_clients;
 
         let timeouts = [
-            (
-                orders.clients.load(SeqCst) > 0 && !has_clients,
-                Duration::ZERO,
-            ),
+            (has_new_clients, Duration::ZERO),
             (has_clients, if napping { NAP } else { POLL_SLICE }),
             (stalled, retry),
             (!senders.is_empty(), RETRY),
@@ -161,7 +160,9 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
 
 /// Returns whether the queue is still stalled.
 fn kick_if_stalled(queue: &Queue) -> bool {
-    let still = queue.stalled.swap(false, SeqCst) && !queue.is_retired() && queue.kick().stalled;
+    let still = queue.stalled.swap(false, SeqCst)
+        && !queue.is_retired()
+        && queue.book(queue.kick()).stalled;
     if still {
         queue.stalled.store(true, Relaxed);
     }

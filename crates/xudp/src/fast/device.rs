@@ -1,17 +1,19 @@
 //! One open interface.
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
+use nix::sys::socket::{getsockopt, sockopt::SocketError};
 use xudp_host::{Link, Snapshot};
 use xudp_progs::{Attachment, Hook, Redirect};
 use xudp_umem::{Placement, Xsk};
 
 use super::courier::Courier;
+use super::fork::{Birth, Heirs, NoFork, Withheld};
 use super::network::{FLUSH_PATIENCE, Network};
 use super::obstacle;
-use super::process::Birth;
 use super::queue::Queue;
 use super::table::Table;
 use crate::interface::DeviceRequest;
@@ -27,12 +29,13 @@ pub(super) struct Parts {
     pub memory_limit: Option<usize>,
 }
 
-// The fields drop in this order: the thread, the sockets, the program, and only then the listing.
 pub(crate) struct Device {
     pub(super) courier: Courier,
     pub(super) queues: Vec<Arc<Queue>>,
-    _attachment: Attachment,
+    attachment: Option<Attachment>,
+    pub(super) heirs: Heirs,
     table: Mutex<Table>,
+    /// Dropped after the table, so that the device is listed until it has closed.
     listing: Listing,
     index: u32,
     pub(super) nic_node: Option<u32>,
@@ -121,6 +124,15 @@ impl Device {
                 .collect(),
             reason: None,
         };
+        let descriptors = queues
+            .iter()
+            .map(|queue| queue.doorbell.as_fd())
+            .chain(program.descriptors())
+            .chain([attachment.as_fd()])
+            .map(|descriptor| descriptor.as_raw_fd())
+            .collect();
+        let mappings = program.tables().mappings();
+        let heirs = Heirs::new().map_err(|error| obstacle::system("make a pipe", &error))?;
         let courier = Courier::start(queues.clone())
             .map_err(|error| obstacle::system("start a thread", &error))?;
         let device = Arc::new_cyclic(|device| Self {
@@ -131,7 +143,8 @@ impl Device {
                 queues.iter().map(|queue| queue.ledger.clone()).collect(),
             )),
             queues,
-            _attachment: attachment,
+            attachment: Some(attachment),
+            heirs,
             listing: Listing {
                 network: Arc::clone(network),
                 device: device.clone(),
@@ -144,6 +157,11 @@ impl Device {
             kept: Mutex::new(None),
             is_new: AtomicBool::new(true),
             birth: Birth::now(),
+        });
+        NoFork::begin().withhold(Withheld {
+            device: Arc::downgrade(&device),
+            descriptors,
+            mappings,
         });
         network.add_device(&device);
         device.follow(&network.snapshot());
@@ -216,10 +234,29 @@ impl Device {
         table.follow(snapshot);
         if table.is_removed() {
             drop(table);
-            // A new interface may get the same index, and must not find this one.
-            self.listing.remove();
-            self.queues.iter().for_each(|queue| queue.retire());
-            self.release();
+            self.retire();
+        }
+    }
+
+    fn retire(&self) {
+        // A new interface may get the same index, and must not find this one.
+        self.listing.remove();
+        self.queues.iter().for_each(|queue| queue.retire());
+        self.listing.network.outdate_plans();
+        self.release();
+    }
+
+    /// Acts on what no snapshot shows: children's claims, and an interface that went and came back
+    /// with the same index between two looks. The kernel has then unbound the sockets for good.
+    pub(super) fn check_up(&self) {
+        for (slot, generation) in self.heirs.claims() {
+            self.table().yield_to_heir(slot, generation);
+        }
+        let is_unbound =
+            |queue: &Arc<Queue>| getsockopt(&queue.doorbell, SocketError) == Ok(libc::ENETDOWN);
+        if self.queues.first().is_some_and(is_unbound) {
+            self.table().remove();
+            self.retire();
         }
     }
 
@@ -243,7 +280,7 @@ impl Device {
             );
             return InterfacePath::kernel(&self.clear_path.name, reason);
         }
-        self.listing.network.refresh();
+        self.listing.network.inspect();
         self.path_of(None)
     }
 
@@ -282,5 +319,11 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         self.flush(Instant::now() + FLUSH_PATIENCE);
+        // The monitor may be the one that closes it, at any moment of the application's.
+        let no_fork = NoFork::begin();
+        no_fork.forget(self.listing.device.as_ptr());
+        self.courier.stop();
+        self.queues.clear();
+        self.attachment.take();
     }
 }

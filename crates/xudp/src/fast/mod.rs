@@ -14,9 +14,11 @@
 //! queue, a list of sleepers. None is held while a call waits for traffic.
 
 mod attaching;
+mod attention;
 mod attribution;
 mod courier;
 mod device;
+mod fork;
 mod frame_sink;
 mod lane;
 mod monitor;
@@ -41,11 +43,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use device::Device;
+pub(crate) use fork::Birth;
 pub(crate) use frame_sink::FrameSink;
 
 use self::lane::Lane;
 use self::network::Network;
-use self::process::Birth;
 use self::profile::Profile;
 use self::seat::Seat;
 use self::sleepers::Mailbox;
@@ -65,6 +67,8 @@ pub(crate) struct FastPath {
     twin_signal: TwinSignal,
     read_gate: OnceLock<ReadGate>,
     birth: Birth,
+    /// It is inherited, and the parent knows that this process receives on it.
+    claimed: AtomicBool,
     wait: Wait,
     connected: AtomicBool,
     /// The lane to read first, so that none starves.
@@ -134,6 +138,7 @@ impl FastPath {
             twin_signal: TwinSignal::new(),
             read_gate: OnceLock::new(),
             birth: Birth::now(),
+            claimed: AtomicBool::new(false),
             wait: settings.wait,
             connected: AtomicBool::new(false),
             next_lane: AtomicUsize::new(0),
@@ -148,6 +153,18 @@ impl FastPath {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.birth.is_inherited()
+    }
+
+    /// Asks the parent, once, to leave an inherited socket's datagrams to the twin.
+    #[cold]
+    pub fn claim_from_parent(&self) {
+        if !self.claimed.load(Relaxed) {
+            let claim = |seat: &Seat| {
+                let generation = self.lanes[seat.home_lane].generation;
+                seat.device.heirs.claim(seat.slot, generation)
+            };
+            self.claimed.store(self.seats.iter().all(claim), Relaxed);
+        }
     }
 
     /// Follows a change of the twin's options or peer.
@@ -179,7 +196,7 @@ impl FastPath {
                 "the socket was inherited through fork; bind after forking for the fast path";
             return Path::kernel(Reason::new(ReasonKind::Forked, text));
         }
-        self.network.refresh();
+        self.network.inspect();
         let interfaces = self
             .seats
             .iter()

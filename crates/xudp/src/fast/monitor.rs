@@ -73,6 +73,7 @@ impl Monitor {
         if let Err(error) = outcome {
             log::debug!("cannot recheck the network's state for now: {error}");
         }
+        devices.iter().for_each(|device| device.check_up());
         for queue in devices.iter().flat_map(|device| device.queues.iter()) {
             queue.doorbell.wake_receiver();
             if self.ticks.is_multiple_of(TICKS_PER_AUDIT) {

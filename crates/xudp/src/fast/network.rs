@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use xudp_host::{Host, RouteQuery, Snapshot};
 
 use super::device::Device;
-use super::process::Birth;
+use super::fork::{Birth, NoFork};
 use super::twin_watch::TwinWatch;
-use super::{monitor, obstacle};
+use super::{monitor, obstacle, process};
 use crate::multicast::{MembershipChange, Via};
 use crate::twin::Twin;
 use crate::{Reason, ReasonKind, lock};
@@ -25,14 +25,14 @@ pub(super) struct Network {
     id: u64,
     pub host: Host,
     /// The version of the newest snapshot that the devices have followed.
+    followed: AtomicU64,
+    /// Grows whenever a plan for sending may have become wrong.
     version: AtomicU64,
     pub watch: OnceLock<Option<TwinWatch>>,
     /// Held while a device opens, which may take seconds.
     pub opening: Mutex<()>,
     /// By interface index. An entry outlives its device until that has finished closing.
     devices: Mutex<Vec<(u32, Weak<Device>)>>,
-    /// Held while the devices follow a snapshot.
-    following: Mutex<()>,
 }
 
 impl Network {
@@ -45,12 +45,15 @@ impl Network {
     }
 
     fn get(id: std::io::Result<u64>) -> Result<Arc<Self>, Reason> {
-        let id = id.map_err(|error| {
-            Reason::new(
+        let id = id.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOPROTOOPT) => Reason::new(
                 ReasonKind::Unsupported,
                 format!("cannot identify the network namespace: {error}; use Linux 5.15 or later"),
-            )
+            ),
+            _ => obstacle::system("identify the network namespace", &error),
         })?;
+        // A child would inherit the lock as locked.
+        let no_fork = NoFork::begin();
         let mut networks = lock(&NETWORKS);
         networks.retain(|(_, birth, network)| !birth.is_inherited() && network.strong_count() > 0);
         if let Some(network) = networks
@@ -58,7 +61,7 @@ impl Network {
             .filter(|entry| entry.0 == id)
             .find_map(|entry| entry.2.upgrade())
         {
-            drop(networks);
+            drop((networks, no_fork));
             network.refresh();
             return Ok(network);
         }
@@ -67,15 +70,16 @@ impl Network {
             Host::open().map_err(|error| obstacle::system("read the network's state", &error))?;
         let network = Arc::new(Self {
             id,
-            version: AtomicU64::new(host.snapshot().version()),
+            followed: AtomicU64::new(host.snapshot().version()),
+            version: AtomicU64::new(0),
             host,
             watch: OnceLock::new(),
             opening: Mutex::new(()),
             devices: Mutex::default(),
-            following: Mutex::new(()),
         });
         monitor::start(Arc::downgrade(&network))
             .map_err(|error| obstacle::system("start a thread", &error))?;
+        process::flush_at_exit();
         networks.push((id, Birth::now(), Arc::downgrade(&network)));
         Ok(network)
     }
@@ -98,15 +102,30 @@ impl Network {
         if let Err(error) = self.host.refresh() {
             log::debug!("cannot follow the network's state for now: {error}");
         }
-        if self.snapshot().version() == self.version() {
-            return;
-        }
-        // Taken first and dropped last, because the last reference to a device closes it.
-        let devices = self.devices();
-        let _one_at_a_time = lock(&self.following);
+        // Read before the list: a device that is not in it yet will follow one at least as new.
         let snapshot = self.snapshot();
-        devices.iter().for_each(|device| device.follow(&snapshot));
-        self.version.store(snapshot.version(), Ordering::Release);
+        if snapshot.version() > self.followed.load(Ordering::Acquire) {
+            for device in self.devices() {
+                device.follow(&snapshot);
+            }
+            self.outdate_plans();
+            self.followed
+                .fetch_max(snapshot.version(), Ordering::Release);
+        }
+    }
+
+    /// A refresh that also looks at what raises no event. Unlike the monitor, the caller may have
+    /// the capability to read legacy iptables.
+    pub fn inspect(&self) {
+        if let Err(error) = self.host.recheck_firewall() {
+            log::debug!("cannot recheck the firewall for now: {error}");
+        }
+        self.devices().iter().for_each(|device| device.check_up());
+        self.refresh();
+    }
+
+    pub fn outdate_plans(&self) {
+        self.version.fetch_add(1, Ordering::Release);
     }
 
     pub fn devices(&self) -> Vec<Arc<Device>> {

@@ -1,9 +1,8 @@
-//! The process as a whole: forks, the exit, capabilities, signals and helper threads.
+//! The process as a whole: the exit, capabilities, signals and helper threads.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 use nix::sched::{sched_getaffinity, sched_setaffinity};
@@ -11,37 +10,16 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-/// How many forks lie between the first process and this one.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// Which process made a thing.
-#[derive(Clone, Copy)]
-pub(super) struct Birth(u32);
-
-impl Birth {
-    pub fn now() -> Self {
-        static HOOKS: Once = Once::new();
-        HOOKS.call_once(|| {
-            extern "C" fn in_child() {
-                FORKS.fetch_add(1, Relaxed);
-            }
-            extern "C" fn at_exit() {
-                super::network::flush_all();
-            }
-            // SAFETY: both are functions that live as long as the program, and the first does only
-            // what is allowed after a fork. They only fail for want of memory.
-            unsafe {
-                libc::pthread_atfork(None, None, Some(in_child));
-                libc::atexit(at_exit);
-            }
-        });
-        Self(FORKS.load(Relaxed))
+/// Has a normal exit wait for what was sent.
+pub(super) fn flush_at_exit() {
+    static ONCE: Once = Once::new();
+    extern "C" fn at_exit() {
+        super::network::flush_all();
     }
-
-    #[inline]
-    pub fn is_inherited(self) -> bool {
-        self.0 != FORKS.load(Relaxed)
-    }
+    // SAFETY: the function lives as long as the program. The call only fails for want of memory.
+    ONCE.call_once(|| unsafe {
+        libc::atexit(at_exit);
+    });
 }
 
 /// The calling thread's effective capabilities.
@@ -49,7 +27,24 @@ pub(super) fn capabilities() -> CapabilitySet {
     rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }
 
-/// Starts a thread that has no capability, takes no signal, and is not pinned with its parent.
+/// Gives up the calling thread's capabilities, except those to change its user and group.
+///
+/// The C library repeats `setuid` and its kin in every thread, and aborts the process unless all
+/// get the same answer. Leaving root in that way takes the two from this thread as well.
+fn shed_capabilities() -> io::Result<()> {
+    let (held, kept) = (
+        rustix::thread::capabilities(None)?,
+        CapabilitySet::SETUID | CapabilitySet::SETGID,
+    );
+    let sets = CapabilitySets {
+        effective: held.effective & kept,
+        permitted: held.permitted & kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(rustix::thread::set_capabilities(None, sets)?)
+}
+
+/// Starts a thread that sheds its capabilities, takes no signal, and is not pinned with its parent.
 pub(super) fn spawn_helper(
     name: &str,
     work: impl FnOnce() + Send + 'static,
@@ -60,19 +55,12 @@ pub(super) fn spawn_helper(
     let thread = std::thread::Builder::new()
         .name(name.to_owned())
         .spawn(move || {
-            let none = CapabilitySet::empty();
-            let dropped = rustix::thread::set_capabilities(
-                None,
-                CapabilitySets {
-                    effective: none,
-                    permitted: none,
-                    inheritable: none,
-                },
-            );
+            let dropped = shed_capabilities();
             // At worst it shares its parent's CPU.
             let _ = sched_getaffinity(Pid::this())
                 .and_then(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
-            if ready.send(dropped).is_ok() && dropped.is_ok() {
+            let may_work = dropped.is_ok();
+            if ready.send(dropped).is_ok() && may_work {
                 work();
             }
         });

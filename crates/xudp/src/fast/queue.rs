@@ -3,7 +3,7 @@
 //! Whoever holds the lock reads the ring for everybody: its own datagrams it takes, and the others
 //! it hands over to their sockets' backlogs.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -33,6 +33,8 @@ pub(crate) struct Queue {
     retired: AtomicBool,
     /// The kernel has stopped sending; the courier kicks again.
     pub(super) stalled: AtomicBool,
+    /// The slot of the socket whose send stalled last.
+    pub(super) last_stalled: AtomicU16,
     /// Sleepers and event loops that each frame on this queue wakes.
     pub(super) watchers: AtomicU32,
     #[cfg(feature = "unstable-internals")]
@@ -90,6 +92,7 @@ impl Queue {
             short: AtomicBool::new(false),
             retired: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
+            last_stalled: AtomicU16::new(0),
             watchers: AtomicU32::new(0),
             #[cfg(feature = "unstable-internals")]
             kicks_held: AtomicBool::new(false),
@@ -134,6 +137,17 @@ impl Queue {
             return Kick::default();
         }
         self.doorbell.kick()
+    }
+
+    /// Counts what the device discarded in a kick that no send made.
+    pub(super) fn book(&self, kick: Kick) -> Kick {
+        if kick.discarded > 0
+            && let Some(lane) = self.lock().lane(self.last_stalled.load(Relaxed))
+        {
+            lane.stats
+                .add(Counter::DiscardedByDevice, kick.discarded.into());
+        }
+        kick
     }
 
     /// Hands over all that is in the ring. Returns how many frames that was.
@@ -232,7 +246,7 @@ impl Queue {
         let goal = self.lock().transmitted;
         loop {
             if self.doorbell.has_unsent() {
-                self.doorbell.kick();
+                self.book(self.doorbell.kick());
             }
             let mut state = self.lock();
             state.xsk.collect();

@@ -256,7 +256,7 @@ impl FastPath {
             self.seats[lane.seat]
                 .device
                 .courier
-                .keep_kicking(&lane.queue);
+                .keep_kicking(&lane.queue, lane.origin.slot);
         }
     }
 

@@ -24,6 +24,8 @@ struct Claim {
     profile: Profile,
     generation: u32,
     memberships: Vec<Membership>,
+    /// A forked child receives on the socket too.
+    has_heir: bool,
 }
 
 pub(super) struct Table {
@@ -110,6 +112,23 @@ impl Table {
         self.ports.keys().for_each(|&port| self.publish(port));
     }
 
+    /// Pauses every socket for good.
+    pub fn remove(&mut self) {
+        (self.removed, self.obstacle) = (true, Some(obstacle::removed()));
+        self.ports.keys().for_each(|&port| self.publish(port));
+    }
+
+    /// Leaves a socket's datagrams to its twin for good, if it is still open.
+    pub fn yield_to_heir(&mut self, slot: u16, generation: u32) {
+        if let Some(Some(claim)) = self.claims.get_mut(usize::from(slot))
+            && claim.generation == generation
+        {
+            claim.has_heir = true;
+            let port = claim.profile.local.port();
+            self.publish(port);
+        }
+    }
+
     fn describe_host(&mut self, snapshot: &Snapshot) -> Result<(), Reason> {
         let link = obstacle::check_open_link(snapshot, self.link.index)?;
         self.tables().set_mac(link.mac.unwrap_or_default());
@@ -161,6 +180,10 @@ impl Table {
             slot.and_then(|slot| self.claim(slot)),
         ) {
             (Some(reason), ..) => Err(reason.clone()),
+            (None, _, Some(claim)) if claim.has_heir => Err(Reason::new(
+                ReasonKind::Forked,
+                "a forked child receives on this socket too; bind after forking for the fast path",
+            )),
             (None, Some(snapshot), Some(claim)) => {
                 obstacle::check_socket(snapshot, self.link.index, &claim.profile)
             }
@@ -203,6 +226,7 @@ impl Table {
             profile: *profile,
             generation: self.generation,
             memberships: Vec::new(),
+            has_heir: false,
         };
         self.claims[usize::from(slot)] = Some(claim);
         Ok((slot, self.generation))

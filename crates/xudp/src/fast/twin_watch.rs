@@ -63,8 +63,13 @@ impl TwinSignal {
             return false;
         };
         let mut twins = lock(&watch.twins.news);
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, self.token());
-        if watch.twins.epoll.add(twin.std(), event).is_ok() {
+        let mut event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, self.token());
+        let epoll = &watch.twins.epoll;
+        // An entry outlives its descriptor while a duplicate is open, and that may be adopted next.
+        let added = epoll
+            .add(twin.std(), event)
+            .or_else(|_| epoll.modify(twin.std(), &mut event));
+        if added.is_ok() {
             twins.insert(self.token(), Arc::clone(&self.news));
             self.watched.store(true, Release);
         }

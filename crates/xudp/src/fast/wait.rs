@@ -1,5 +1,6 @@
 //! Waiting for a datagram: spinning, sleeping, and the descriptor for event loops.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use super::device::Device;
 use super::frame_sink::FrameSink;
 use super::lane::Lane;
 use super::queue::Queue;
-use super::{FastPath, process};
+use super::{Birth, FastPath, process};
 use crate::engine::Scope;
 use crate::twin::system::{Bell, Gate};
 use crate::twin::{Twin, would_block};
@@ -155,16 +156,7 @@ impl FastPath {
         flags: Flags,
         deadline: Option<Instant>,
     ) -> io::Result<()> {
-        thread_local!(static BELL: std::cell::OnceCell<Arc<Bell>> = const { std::cell::OnceCell::new() });
-        let bell = match BELL.try_with(|kept| kept.get().cloned()) {
-            Ok(Some(bell)) => bell,
-            _ => {
-                let bell = Arc::new(Bell::new()?);
-                // A thread that is ending cannot keep it.
-                let _ = BELL.try_with(|kept| kept.set(Arc::clone(&bell)));
-                bell
-            }
-        };
+        let bell = thread_bell()?;
         let ever_received = || {
             self.lanes_of(scope)
                 .map(|(_, lane)| lane.queue.doorbell.ever_received())
@@ -333,6 +325,20 @@ impl Lane {
         let is_held_up = held >= own.profile.receive_budget.cast_signed();
         self.has_lent.store(held > 0, Relaxed);
         is_held_up
+    }
+}
+
+/// The bell that wakes this thread. One that came through a fork also wakes the parent's thread.
+fn thread_bell() -> io::Result<Arc<Bell>> {
+    thread_local!(static BELL: RefCell<Option<(Birth, Arc<Bell>)>> = const { RefCell::new(None) });
+    match BELL.try_with(|kept| kept.borrow().clone()) {
+        Ok(Some((birth, bell))) if !birth.is_inherited() => Ok(bell),
+        _ => {
+            let bell = Arc::new(Bell::new()?);
+            // A thread that is ending cannot keep it.
+            let _ = BELL.try_with(|kept| kept.replace(Some((Birth::now(), Arc::clone(&bell)))));
+            Ok(bell)
+        }
     }
 }
 

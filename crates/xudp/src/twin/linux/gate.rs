@@ -40,6 +40,9 @@ impl AsFd for Bell {
 pub(crate) struct Gate {
     epoll: Epoll,
     pub bell: Arc<Bell>,
+    /// After a fork it still signals for the parent's rings, so the child gets another.
+    #[cfg(xdp)]
+    heir: (crate::fast::Birth, Box<OnceLock<Gate>>),
 }
 
 impl Gate {
@@ -47,6 +50,8 @@ impl Gate {
         let gate = Self {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             bell: Arc::new(Bell::new()?),
+            #[cfg(xdp)]
+            heir: (crate::fast::Birth::now(), Box::default()),
         };
         gate.epoll.add(twin.std(), EpollEvent::new(interest, 0))?;
         gate.add_readable(gate.bell.as_fd())?;
@@ -94,6 +99,10 @@ impl Twin {
 
     fn gate<'a>(&self, cell: &'a OnceLock<Gate>, interest: EpollFlags) -> io::Result<&'a Gate> {
         if let Some(gate) = cell.get() {
+            #[cfg(xdp)]
+            if gate.heir.0.is_inherited() {
+                return self.gate(&gate.heir.1, interest);
+            }
             return Ok(gate);
         }
         let gate = Gate::new(self, interest)?;
