@@ -13,7 +13,11 @@ fn main() {
         return;
     }
     let trace = env::var_os("CARGO_FEATURE_TRACE").map(|_| "trace");
-    if let Err(problem) = ["redirect"].into_iter().chain(trace).try_for_each(compile) {
+    if let Err(problem) = ["redirect", "resident"]
+        .into_iter()
+        .chain(trace)
+        .try_for_each(compile)
+    {
         println!("cargo::error={problem}");
     }
 }

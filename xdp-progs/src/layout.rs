@@ -151,6 +151,26 @@ impl Socket {
         self.shares.store(entry.share.1, Relaxed);
         self.generation.store(entry.generation, Release);
     }
+
+    /// The entry, and the next slot on its port.
+    pub fn read(&self) -> (SocketEntry, u16) {
+        let end = |cells: &[AtomicU64; 2], port: &AtomicU16| {
+            let [high, low] = cells
+                .each_ref()
+                .map(|cell| u64::from_be(cell.load(Relaxed)));
+            let address = Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low));
+            (address, u16::from_be(port.load(Relaxed)))
+        };
+        let entry = SocketEntry {
+            local: end(&self.local, &self.port),
+            peer: end(&self.peer, &self.peer_port),
+            generation: self.generation.load(Relaxed),
+            budget: self.budget.load(Relaxed),
+            flags: self.flags.load(Relaxed),
+            share: (self.share.load(Relaxed), self.shares.load(Relaxed)),
+        };
+        (entry, self.next.load(Relaxed))
+    }
 }
 
 #[repr(C)]

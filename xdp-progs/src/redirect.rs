@@ -8,11 +8,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
 
-use crate::Tables;
 use crate::layout::{self, CHECK_SOURCES, CONCURRENT};
+use crate::owner::Nameplate;
+use crate::{Resident, Tables};
 
 #[repr(C, align(8))]
 pub(crate) struct Aligned<T: ?Sized>(pub T);
+
+/// The program's name in the kernel.
+pub(crate) const NAME: &str = "xudp_redirect";
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/redirect.o")));
 
@@ -26,7 +30,7 @@ pub struct Error {
     pub cause: io::Error,
 }
 
-fn failed(what: &'static str) -> impl Fn(libbpf_rs::Error) -> Error {
+pub(crate) fn failed(what: &'static str) -> impl Fn(libbpf_rs::Error) -> Error {
     move |error| {
         // libbpf-rs keeps the errno only as a kind.
         let denied = error.kind() == libbpf_rs::ErrorKind::PermissionDenied;
@@ -49,6 +53,15 @@ pub enum Hook {
     Native,
     /// In the stack, for any driver.
     Generic,
+}
+
+impl Hook {
+    pub(crate) fn flag(self) -> u32 {
+        match self {
+            Self::Native => libbpf_sys::XDP_FLAGS_DRV_MODE,
+            Self::Generic => libbpf_sys::XDP_FLAGS_SKB_MODE,
+        }
+    }
 }
 
 /// What an address is to this host. No datagram from any of them is redirected.
@@ -101,6 +114,8 @@ pub struct Redirect {
     groups: MapHandle,
     sources: MapHandle,
     tables: Tables,
+    nameplate: Option<Nameplate>,
+    resident: Option<Resident>,
     known_addresses: HashMap<Ipv6Addr, AddressKind>,
     known_sources: Option<Vec<(Ipv4Addr, u8, bool)>>,
 }
@@ -138,13 +153,31 @@ impl Redirect {
     /// Loads the program for queues 0 to `queue_count - 1`. Until it is told of a socket, it passes
     /// every frame.
     pub fn load(queue_count: u32) -> Result<Self, Error> {
-        quieten_libbpf();
-        let unloadable = failed("load the XDP program");
         // Only a program that tolerates multi-buffer frames can be attached natively at a large MTU.
         // Kernels before 5.18 do not know the flag.
-        let object = load_object(queue_count, true)
-            .or_else(|_| load_object(queue_count, false))
-            .map_err(&unloadable)?;
+        Self::load_as(queue_count, true).or_else(|_| Self::load_as(queue_count, false))
+    }
+
+    /// Loads the program as a tenant of the resident one. It is not to be attached: it gets each
+    /// queue's frames from [`set_xsk`](Self::set_xsk) on.
+    pub fn load_behind(resident: Resident, queue_count: u32) -> Result<Self, Error> {
+        let load = |takes_fragments| {
+            let this = Self::load_as(queue_count, takes_fragments)?;
+            let trial = resident.try_out(this.program.as_fd());
+            trial.map_err(failed("add to the resident XDP program"))?;
+            Ok::<_, Error>(this)
+        };
+        let mut this = load(true).or_else(|_| load(false))?;
+        this.tables
+            .set_flag(CONCURRENT, resident.hook() == Hook::Generic);
+        this.resident = Some(resident);
+        Ok(this)
+    }
+
+    fn load_as(queue_count: u32, takes_fragments: bool) -> Result<Self, Error> {
+        quieten_libbpf();
+        let unloadable = failed("load the XDP program");
+        let object = load_object(queue_count, takes_fragments).map_err(&unloadable)?;
         let broken = |cause| Error {
             what: "set up the XDP program",
             cause,
@@ -177,9 +210,16 @@ impl Redirect {
             // SAFETY: these are the two maps, and `load_object` gave the second that many entries.
             tables: unsafe { Tables::map(interface.as_fd(), queues.as_fd(), queue_count) }
                 .map_err(broken)?,
+            nameplate: Nameplate::new(program.as_fd()),
+            resident: None,
             known_addresses: HashMap::new(),
             known_sources: None,
         })
+    }
+
+    /// The program whose tenant this is.
+    pub fn resident(&self) -> Option<&Resident> {
+        self.resident.as_ref()
     }
 
     /// The mapped arrays.
@@ -193,6 +233,8 @@ impl Redirect {
         maps.map(AsFd::as_fd)
             .into_iter()
             .chain([self.program.as_fd()])
+            .chain(self.nameplate.as_ref().map(Nameplate::descriptor))
+            .chain(self.resident().map(Resident::descriptor))
     }
 
     /// Attaches by `bpf_link`, which never replaces another program. libbpf-rs cannot choose the hook.
@@ -200,10 +242,7 @@ impl Redirect {
         self.tables.set_flag(CONCURRENT, hook == Hook::Generic);
         let options = libbpf_sys::bpf_link_create_opts {
             sz: size_of::<libbpf_sys::bpf_link_create_opts>() as _,
-            flags: match hook {
-                Hook::Native => libbpf_sys::XDP_FLAGS_DRV_MODE,
-                Hook::Generic => libbpf_sys::XDP_FLAGS_SKB_MODE,
-            },
+            flags: hook.flag(),
             ..Default::default()
         };
         // SAFETY: the options are valid and state their own size.
@@ -232,7 +271,17 @@ impl Redirect {
             &xsk.as_raw_fd().to_ne_bytes(),
             MapFlags::ANY,
         );
-        update.map_err(failed("give the XDP program a queue"))
+        let program = self.program.as_fd();
+        update
+            .and_then(|()| {
+                self.resident()
+                    .map_or(Ok(()), |resident| resident.admit(queue, program))
+            })
+            .map_err(failed("give the XDP program a queue"))?;
+        self.nameplate
+            .iter()
+            .for_each(|plate| plate.add_queue(queue, xsk));
+        Ok(())
     }
 
     /// Replaces the host's addresses. After a failure the program may take what it should not.

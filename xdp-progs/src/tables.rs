@@ -131,6 +131,22 @@ impl Tables {
         first.store(next, Release);
     }
 
+    /// The open sockets with their slots, by port. One that is being changed may be missed.
+    pub fn sockets(&self) -> Vec<(u16, SocketEntry)> {
+        let mut sockets = Vec::new();
+        for port in 0..=u16::MAX {
+            let mut slot = self.interface().first_socket[usize::from(port.to_be())].load(Acquire);
+            for _ in 0..layout::MAX_CHAIN {
+                let (entry, next) = self.interface().sockets[index(slot)].read();
+                if slot == 0 || entry.local.1 != port {
+                    break;
+                }
+                sockets.push((std::mem::replace(&mut slot, next), entry));
+            }
+        }
+        sockets
+    }
+
     /// How many datagrams of the slot's sockets were ever left to the kernel for that reason.
     pub fn detours(&self, slot: u16, reason: Detour) -> u64 {
         self.interface().detours[index(slot)][reason as usize].load(Relaxed)

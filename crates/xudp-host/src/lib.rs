@@ -47,8 +47,10 @@ mod procfs;
 mod reverse_path;
 mod route;
 mod rule;
+mod shell;
 mod snapshot;
 mod sys;
+mod traffic;
 
 pub use address::Address;
 pub use class::{Certainty, Class};
@@ -62,4 +64,6 @@ pub use namespace::{current_namespace_id, namespace_id};
 pub use neighbour::Neighbour;
 pub use reverse_path::MAX_ACCEPTED_SOURCES;
 pub use route::{Route, RouteKind, RouteQuery};
+pub use shell::quoted;
 pub use snapshot::{Changes, Snapshot};
+pub use traffic::{LinkCounters, XskReport};

@@ -1,11 +1,18 @@
 //! Loading the XDP program, and getting it onto an interface.
+//!
+//! | The interface has | Our program |
+//! |---|---|
+//! | no program | is attached by `bpf_link`, and goes with the process |
+//! | xudp's resident program | becomes its tenant, for the queues that we bind |
+//! | libxdp's dispatcher | likewise, once the resident program has joined that |
+//! | any other | stays off: no program is ever replaced |
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use xudp_host::Link;
-use xudp_progs::{Attachment, Hook, Redirect};
+use xudp_host::{Link, quoted};
+use xudp_progs::{Attachment, Hook, Occupant, Redirect, Resident};
 
 use crate::{Queues, Reason, ReasonKind as Kind};
 
@@ -17,28 +24,65 @@ fn is_busy(error: &xudp_progs::Error) -> bool {
     matches!(error.cause.raw_os_error(), Some(libc::EBUSY | libc::EEXIST))
 }
 
-/// Attaches in the driver. It waits for each other program once, so that later binds fail quickly.
-fn attach_natively(program: &Redirect, link: &Link) -> Result<Attachment, xudp_progs::Error> {
+/// Like `check_occupant`. It waits for each other program once, so that later binds fail quickly.
+pub(super) fn await_room(link: &Link) -> Result<Occupant, Reason> {
     static STAYED: [AtomicU64; 16] = [const { AtomicU64::new(0) }; _];
     let stayed = &STAYED[link.index as usize % STAYED.len()];
     let other = u64::from(link.index) << 32 | u64::from(link.xdp_program.unwrap_or(0));
     let deadline = Instant::now() + BUSY_PATIENCE;
     loop {
-        match program.attach(link.index, Hook::Native) {
-            Err(error) if is_busy(&error) && stayed.load(Relaxed) != other => {
+        match check_occupant(link) {
+            Err(reason) if stayed.load(Relaxed) != other => {
                 if Instant::now() >= deadline {
                     stayed.store(other, Relaxed);
-                    return Err(error);
+                    return Err(reason);
                 }
-                std::thread::sleep(Duration::from_millis(5));
+                std::thread::sleep(Duration::from_millis(10));
             }
             outcome => return outcome,
         }
     }
 }
 
-pub(super) fn load(queues: &Queues) -> Result<Redirect, Reason> {
-    Redirect::load(queues.as_slice().last().map_or(1, |last| last + 1)).map_err(|error| match error.cause.kind() {
+/// Whose program the link has, if that leaves room for ours.
+pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
+    let (name, word) = (&link.name, quoted(&link.name));
+    // If we may not ask, the attach finds out.
+    let text = match Occupant::of(link.index).unwrap_or(Occupant::Nobody) {
+        Occupant::Process(id) => format!(
+            "{name} has XDP program {id} of another process that uses xudp; to share the card, stop \
+             that, run `xudp attach {word}`, and give each process its own XUDP_QUEUES"
+        ),
+        Occupant::OtherVersion(id) => format!(
+            "{name} has XDP program {id} of another version of xudp; with that version, run `xudp detach {word}`"
+        ),
+        Occupant::Stranger {
+            id,
+            name: Some(program),
+        } => format!(
+            "{name} has XDP program {id} ({program}) attached; have its owner attach it through \
+             libxdp's dispatcher, or stop the owner and run `ip link set dev {word} xdp off`"
+        ),
+        Occupant::Stranger { id, name: None } => format!(
+            "{name} has XDP program {id} attached, which takes CAP_SYS_ADMIN to identify; if it is \
+             xudp's resident program, run `xudp attach {word} --user {}` as root, and let that user \
+             enter {}; otherwise stop its owner",
+            nix::unistd::geteuid(),
+            xudp_progs::bpffs().display()
+        ),
+        usable => return Ok(usable),
+    };
+    Err(Reason::new(Kind::InterfaceBusy, text))
+}
+
+pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
+    let count = queues.as_slice().last().map_or(1, |last| last + 1);
+    let program = match await_room(link)? {
+        Occupant::Resident(resident) => Redirect::load_behind(resident, count),
+        Occupant::Dispatcher(hook) => Redirect::load_behind(join_dispatcher(link, hook)?, count),
+        _ => Redirect::load(count),
+    };
+    program.map_err(|error| match error.cause.kind() {
         io::ErrorKind::PermissionDenied => Reason::new(
             Kind::Privileges,
             format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, and no sandbox that forbids bpf()"),
@@ -47,40 +91,81 @@ pub(super) fn load(queues: &Queues) -> Result<Redirect, Reason> {
     })
 }
 
+pub(super) fn join_dispatcher(link: &Link, hook: Hook) -> Result<Resident, Reason> {
+    Resident::join(link.index, hook).map_err(|error| {
+        let text = format!(
+            "{} has other XDP programs, and xudp {error}; that needs root, the dispatcher's pins in \
+             {} (or LIBXDP_BPFFS), a dispatcher of version 2, and room among its ten programs",
+            link.name,
+            xudp_progs::bpffs().display()
+        );
+        Reason::new(Kind::InterfaceBusy, text)
+    })
+}
+
+/// A tenant has no attachment of its own.
 pub(super) fn attach(
     program: &Redirect,
     link: &Link,
     zero_copy: bool,
-) -> Result<(Attachment, Hook), Reason> {
+) -> Result<(Option<Attachment>, Hook), Reason> {
+    match program.resident().map(Resident::hook) {
+        Some(Hook::Generic) if zero_copy => Err(Reason::new(
+            Kind::NoZeroCopy,
+            format!(
+                "zero-copy needs XDP in the driver, and {} has its program in generic mode; attach that again, natively",
+                link.name
+            ),
+        )),
+        Some(hook) => Ok((None, hook)),
+        None => on_best_hook(link, zero_copy, |hook| program.attach(link.index, hook))
+            .map(|(attachment, hook)| (Some(attachment), hook)),
+    }
+}
+
+/// Attaches in the driver or, unless zero-copy is required, in the stack.
+pub(super) fn on_best_hook<T>(
+    link: &Link,
+    zero_copy: bool,
+    attach: impl Fn(Hook) -> Result<T, xudp_progs::Error>,
+) -> Result<(T, Hook), Reason> {
     let name = &link.name;
-    let reason = |error: xudp_progs::Error| match error.cause.raw_os_error() {
-        Some(libc::EBUSY | libc::EEXIST) => {
-            let other = link.xdp_program.map_or("another XDP program".into(), |id| {
-                format!("XDP program {id}")
-            });
-            let text = format!(
-                "{name} has {other} attached (`ip link show {name}` names it); stop its owner, or run `ip link set {name} xdp off`"
-            );
+    let reason = |error: xudp_progs::Error| match () {
+        () if is_busy(&error) => check_occupant(link).err().unwrap_or_else(|| {
+            let text = format!("another XDP program came to {name} at the same moment; try again");
             Reason::new(Kind::InterfaceBusy, text)
-        }
-        _ if zero_copy => Reason::new(
+        }),
+        () if zero_copy => Reason::new(
             Kind::NoZeroCopy,
             format!("{error}; zero-copy needs XDP in the driver of {name}"),
         ),
-        _ => Reason::new(
+        () => Reason::new(
             Kind::InterfaceUnsuitable,
             format!("{error}; {name} takes no XDP"),
         ),
     };
-    match attach_natively(program, link) {
-        Ok(attachment) => Ok((attachment, Hook::Native)),
+    match attach(Hook::Native) {
+        Ok(attached) => Ok((attached, Hook::Native)),
         Err(error) if zero_copy || is_busy(&error) => Err(reason(error)),
         Err(error) => {
             log::debug!("{name}: {error}; trying generic XDP");
-            program
-                .attach(link.index, Hook::Generic)
-                .map(|attachment| (attachment, Hook::Generic))
+            attach(Hook::Generic)
+                .map(|attached| (attached, Hook::Generic))
                 .map_err(reason)
         }
+    }
+}
+
+/// Anyone with CAP_NET_ADMIN can remove a resident program, and zero-copy cannot send without one.
+pub(super) fn check_still_attached(program: &Redirect, link: &Link) -> Result<(), Reason> {
+    match program.resident() {
+        Some(resident) if !resident.is_behind(link.xdp_program) => {
+            let text = format!(
+                "the resident XDP program was taken off {}; open the interface again",
+                link.name
+            );
+            Err(Reason::new(Kind::InterfaceUnsuitable, text))
+        }
+        _ => Ok(()),
     }
 }

@@ -52,6 +52,7 @@ impl FastPath {
         match reasons.into_iter().find(unaccounted) {
             Some(reason) => counter(reason),
             None if destination.is_multicast() => Counter::ReceivedSharedMulticast,
+            None if seat.device.misses_queues => Counter::ReceivedOtherQueue,
             None => Counter::ReceivedUnusual,
         }
     }

@@ -22,7 +22,7 @@ use crate::{FrameCounts, InterfacePath, Queues, Reason, ReasonKind, Transport, l
 /// What a device is assembled from.
 pub(super) struct Parts {
     pub program: Redirect,
-    pub attachment: Attachment,
+    pub attachment: Option<Attachment>,
     pub hook: Hook,
     pub xsks: Vec<(u32, Xsk)>,
     pub placements: Vec<Placement>,
@@ -41,6 +41,8 @@ pub(crate) struct Device {
     pub(super) nic_node: Option<u32>,
     /// Whether a kernel peer's unfinished checksums arrive here.
     pub(super) is_veth: bool,
+    /// Whether some queue's frames never reach our program, which then cannot count them.
+    pub(super) misses_queues: bool,
     /// The path while nothing is in the way.
     clear_path: InterfacePath,
     memory_limit: Option<usize>,
@@ -128,11 +130,12 @@ impl Device {
             .iter()
             .map(|queue| queue.doorbell.as_fd())
             .chain(program.descriptors())
-            .chain([attachment.as_fd()])
+            .chain(attachment.as_ref().map(AsFd::as_fd))
             .map(|descriptor| descriptor.as_raw_fd())
             .collect();
         let mappings = program.tables().mappings();
         let heirs = Heirs::new().map_err(|error| obstacle::system("make a pipe", &error))?;
+        let misses_queues = attachment.is_none() && queues.len() < link.rx_queues as usize;
         let courier = Courier::start(queues.clone())
             .map_err(|error| obstacle::system("start a thread", &error))?;
         let device = Arc::new_cyclic(|device| Self {
@@ -143,7 +146,7 @@ impl Device {
                 queues.iter().map(|queue| queue.ledger.clone()).collect(),
             )),
             queues,
-            attachment: Some(attachment),
+            attachment,
             heirs,
             listing: Listing {
                 network: Arc::clone(network),
@@ -152,6 +155,7 @@ impl Device {
             index: link.index,
             nic_node: link.numa_node,
             is_veth: link.kind.as_deref() == Some("veth"),
+            misses_queues,
             clear_path,
             memory_limit,
             kept: Mutex::new(None),

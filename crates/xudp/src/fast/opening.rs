@@ -106,9 +106,9 @@ impl Network {
         }
         // All that can fail without touching a NIC comes first.
         let mut memory = reserve_memory(requests, queues.as_slice().len(), first.numa_node)?;
-        let programs: Vec<Redirect> = requests
+        let programs: Vec<Redirect> = checked
             .iter()
-            .map(|_| load(queues))
+            .map(|(link, _)| load(link, queues))
             .collect::<Result<_, _>>()?;
         let mut devices = Vec::new();
         for ((request, (link, _)), program) in requests.iter().zip(&checked).zip(programs) {

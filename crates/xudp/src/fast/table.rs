@@ -131,6 +131,7 @@ impl Table {
 
     fn describe_host(&mut self, snapshot: &Snapshot) -> Result<(), Reason> {
         let link = obstacle::check_open_link(snapshot, self.link.index)?;
+        super::attaching::check_still_attached(&self.program, link)?;
         self.tables().set_mac(link.mac.unwrap_or_default());
         let mut addresses = HashMap::new();
         for address in snapshot.addresses() {

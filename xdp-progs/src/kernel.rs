@@ -1,0 +1,173 @@
+//! The kernel's lists of BPF objects, and attaching over netlink. libbpf-rs has these calls without
+//! their error numbers, or not at all.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use libbpf_rs::{MapCore, MapHandle};
+use libbpf_sys as sys;
+
+use crate::Hook;
+
+pub(crate) fn check(status: i32) -> io::Result<i32> {
+    match status {
+        ..0 => Err(io::Error::from_raw_os_error(-status)),
+        _ => Ok(status),
+    }
+}
+
+/// Opens an object by its id, with one of libbpf's `bpf_*_get_fd_by_id`.
+fn open(by_id: unsafe extern "C" fn(u32) -> i32, id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: these take no pointer, and return a new descriptor that has no other owner.
+    unsafe { check(by_id(id)).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// All ids of a kind, with one of libbpf's `bpf_*_get_next_id`.
+fn ids(next: unsafe extern "C" fn(u32, *mut u32) -> i32) -> impl Iterator<Item = u32> {
+    let mut id = 0;
+    // SAFETY: these write one id through the pointer.
+    std::iter::from_fn(move || (unsafe { next(id, &mut id) } == 0).then_some(id))
+}
+
+/// # Safety
+/// `T` is the kernel's description of that kind of object, and its pointers are valid.
+unsafe fn describe<T>(object: BorrowedFd<'_>, mut info: T) -> io::Result<T> {
+    let (start, mut len) = ((&raw mut info).cast(), size_of::<T>() as u32);
+    // SAFETY: the kernel writes at most `len` bytes there.
+    check(unsafe { sys::bpf_obj_get_info_by_fd(object.as_raw_fd(), start, &mut len) })?;
+    Ok(info)
+}
+
+/// A loaded program, which stays loaded while this lives.
+pub(crate) struct Program {
+    pub fd: OwnedFd,
+    pub id: u32,
+    pub name: String,
+    map_ids: Vec<u32>,
+}
+
+impl Program {
+    /// Needs CAP_SYS_ADMIN.
+    pub fn by_id(id: u32) -> io::Result<Self> {
+        Self::new(open(sys::bpf_prog_get_fd_by_id, id)?)
+    }
+
+    /// `fd` is that of a program.
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        let mut map_ids = vec![0; 64];
+        let request = sys::bpf_prog_info {
+            nr_map_ids: map_ids.len() as u32,
+            map_ids: map_ids.as_mut_ptr() as u64,
+            ..Default::default()
+        };
+        // SAFETY: it is a program, and the one pointer has as much room as is said.
+        let info = unsafe { describe(fd.as_fd(), request) }?;
+        map_ids.truncate(info.nr_map_ids as usize);
+        let name = info.name.iter().take_while(|&&letter| letter != 0);
+        Ok(Self {
+            fd,
+            id: info.id,
+            name: name.map(|&letter| char::from(letter as u8)).collect(),
+            map_ids,
+        })
+    }
+
+    pub fn map(&self, name: &str) -> Option<MapHandle> {
+        let maps = self.map_ids.iter().copied().map(MapHandle::from_map_id);
+        maps.flatten().find(|map| map.name() == name)
+    }
+
+    /// The programs that replace functions of this one, as a dispatcher's members do.
+    pub fn extensions(&self) -> Vec<Self> {
+        let extension = |link_id| {
+            let link = open(sys::bpf_link_get_fd_by_id, link_id).ok()?;
+            // SAFETY: it is a link, and all pointers are null.
+            let info = unsafe { describe(link.as_fd(), sys::bpf_link_info::default()) }.ok()?;
+            // SAFETY: the union holds integers alone.
+            let target = unsafe { info.__bindgen_anon_1.tracing.target_obj_id };
+            let extends = info.type_ == sys::BPF_LINK_TYPE_TRACING && target == self.id;
+            extends.then(|| Self::by_id(info.prog_id).ok())?
+        };
+        let links = ids(sys::bpf_link_get_next_id);
+        let mut programs: Vec<Self> = links.filter_map(extension).collect();
+        programs.sort_by_key(|program| program.id);
+        programs
+    }
+}
+
+/// Every map of that name. There is none without CAP_SYS_ADMIN.
+pub(crate) fn maps_named(name: &str) -> impl Iterator<Item = MapHandle> {
+    let maps = ids(sys::bpf_map_get_next_id).map(MapHandle::from_map_id);
+    maps.flatten().filter(move |map| map.name() == name)
+}
+
+/// What the kernel says of XDP on an interface.
+#[derive(Clone, Copy, Debug)]
+pub struct XdpState {
+    /// The attached program's id, and where it runs.
+    pub program: Option<(u32, Hook)>,
+    features: u64,
+}
+
+impl XdpState {
+    /// Asks about an interface of the calling thread's namespace. It needs no capability.
+    pub fn of(interface: u32) -> io::Result<Self> {
+        let mut reply = sys::bpf_xdp_query_opts {
+            sz: size_of::<sys::bpf_xdp_query_opts>() as _,
+            ..Default::default()
+        };
+        // SAFETY: the structure is valid and states its own size.
+        check(unsafe { sys::bpf_xdp_query(interface as _, 0, &mut reply) })?;
+        let hooks = [
+            (reply.drv_prog_id, Hook::Native),
+            (reply.skb_prog_id, Hook::Generic),
+        ];
+        Ok(Self {
+            program: hooks.into_iter().find(|&(id, _)| id != 0),
+            features: reply.feature_flags,
+        })
+    }
+
+    /// Whether the driver announces XDP with redirects. None does before Linux 6.3.
+    pub fn announces_native(&self) -> bool {
+        self.features & 0b11 == 0b11
+    }
+
+    /// Whether the driver announces zero-copy. None does before Linux 6.3.
+    pub fn announces_zero_copy(&self) -> bool {
+        self.features & 1 << 3 != 0
+    }
+}
+
+/// Replaces the program `old` with `new`, and fails if the interface has any other. Unlike a
+/// `bpf_link`, this outlasts the process.
+pub(crate) fn swap(
+    interface: u32,
+    hook: Hook,
+    old: Option<BorrowedFd<'_>>,
+    new: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let options = sys::bpf_xdp_attach_opts {
+        sz: size_of::<sys::bpf_xdp_attach_opts>() as _,
+        old_prog_fd: old.map_or(0, |fd| fd.as_raw_fd()),
+        ..Default::default()
+    };
+    let guard = match old {
+        Some(_) => sys::XDP_FLAGS_REPLACE,
+        None => sys::XDP_FLAGS_UPDATE_IF_NOEXIST,
+    };
+    let new = new.map_or(-1, |fd| fd.as_raw_fd());
+    // SAFETY: the options are valid and state their own size.
+    check(unsafe { sys::bpf_xdp_attach(interface as _, new, hook.flag() | guard, &options) })?;
+    Ok(())
+}
+
+/// Whether a bound AF_XDP socket is in zero-copy mode.
+pub(crate) fn is_zero_copy(xsk: BorrowedFd<'_>) -> bool {
+    let (mut flags, mut len) = (0u32, 4);
+    let (fd, value) = (xsk.as_raw_fd(), (&raw mut flags).cast());
+    // SAFETY: the kernel writes at most the four bytes of `flags`.
+    unsafe { libc::getsockopt(fd, libc::SOL_XDP, libc::XDP_OPTIONS, value, &mut len) };
+    flags & libc::XDP_OPTIONS_ZEROCOPY != 0
+}

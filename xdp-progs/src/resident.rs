@@ -1,0 +1,261 @@
+//! The program that stays on an interface between processes. `bpf/resident.bpf.c` has the design.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder};
+
+use crate::kernel::{self, Program, XdpState};
+use crate::redirect::{Aligned, failed, quieten_libbpf};
+use crate::{Error, Hook, dispatcher};
+
+static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/resident.o")));
+
+const NAME: &str = "xudp_resident";
+const TENANTS: &str = "xudp_tenants_1";
+/// The entry after the last queue's.
+const TRIAL: u32 = 1024;
+
+/// Whose XDP program an interface has.
+#[derive(Debug)]
+pub enum Occupant {
+    /// There is none.
+    Nobody,
+    /// xudp's resident program, alone or in a dispatcher.
+    Resident(Resident),
+    /// The redirect program, with this id, of one process that uses xudp.
+    Process(u32),
+    /// libxdp's dispatcher, without xudp's program.
+    Dispatcher(Hook),
+    /// A resident program whose table this version does not know.
+    OtherVersion(u32),
+    /// Any other program.
+    Stranger {
+        /// Its id.
+        id: u32,
+        /// Its name, which only CAP_SYS_ADMIN may read.
+        name: Option<String>,
+    },
+}
+
+impl Occupant {
+    /// Looks at an interface of the calling thread's namespace, and changes nothing.
+    pub fn of(interface: u32) -> Result<Self, Error> {
+        quieten_libbpf();
+        let state = XdpState::of(interface).map_err(during("ask for the attached XDP program"))?;
+        let Some((id, hook)) = state.program else {
+            return Ok(Self::Nobody);
+        };
+        let resident = |id, tenants, in_dispatcher| {
+            Self::Resident(Resident {
+                id,
+                interface,
+                hook,
+                in_dispatcher,
+                tenants,
+            })
+        };
+        let Ok(program) = Program::by_id(id) else {
+            // The pin is the way in for a process that has only what AF_XDP needs.
+            let pinned = MapHandle::from_pinned_path(pin_path(id));
+            return Ok(match pinned {
+                Ok(tenants) if tenants.name() == TENANTS => resident(id, tenants, false),
+                Ok(_) => Self::OtherVersion(id),
+                Err(_) => Self::Stranger { id, name: None },
+            });
+        };
+        let ours = |program: &Program, in_dispatcher| match program.map(TENANTS) {
+            Some(tenants) => resident(program.id, tenants, in_dispatcher),
+            None => Self::OtherVersion(program.id),
+        };
+        Ok(match program.name.as_str() {
+            NAME => ours(&program, false),
+            dispatcher::NAME => {
+                let members = program.extensions();
+                let member = members.iter().find(|member| member.name == NAME);
+                member.map_or(Self::Dispatcher(hook), |member| ours(member, true))
+            }
+            crate::redirect::NAME => Self::Process(id),
+            _ => Self::Stranger {
+                id,
+                name: Some(program.name),
+            },
+        })
+    }
+}
+
+/// The resident program of one interface. Dropping this leaves it attached.
+#[derive(Debug)]
+pub struct Resident {
+    id: u32,
+    interface: u32,
+    hook: Hook,
+    in_dispatcher: bool,
+    tenants: MapHandle,
+}
+
+fn during(what: &'static str) -> impl Fn(io::Error) -> Error {
+    move |cause| Error { what, cause }
+}
+
+/// Where bpffs is expected. The variable is libxdp's, which must find the same one.
+pub fn bpffs() -> PathBuf {
+    env::var_os("LIBXDP_BPFFS").map_or("/sys/fs/bpf".into(), PathBuf::from)
+}
+
+/// A program's id is unique on the host, so the name needs no namespace or interface.
+fn pin_path(id: u32) -> PathBuf {
+    bpffs().join(format!("xudp-{id}"))
+}
+
+/// Removes the pins of programs that went with their interface, or by `ip link set xdp off`.
+fn sweep_pins() {
+    for entry in fs::read_dir(bpffs()).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let id = name
+            .to_str()
+            .and_then(|name| name.strip_prefix("xudp-")?.parse().ok());
+        let error = id.and_then(|id| Program::by_id(id).err());
+        if error.is_some_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+impl Resident {
+    /// Attaches a new one to an interface that has no program.
+    pub fn attach(interface: u32, hook: Hook) -> Result<Self, Error> {
+        quieten_libbpf();
+        let unloadable = failed("load the resident XDP program");
+        let load = |flags| {
+            let mut object = ObjectBuilder::default().open_memory(&OBJECT.0)?;
+            object
+                .progs_mut()
+                .for_each(|mut program| program.set_flags(flags));
+            object.load()
+        };
+        let object = load(libbpf_sys::BPF_F_XDP_HAS_FRAGS).or_else(|_| load(0));
+        let object = object.map_err(&unloadable)?;
+        let broken = during("set up the resident XDP program");
+        let missing = || broken(io::ErrorKind::NotFound.into());
+        let (program, map) = object
+            .progs()
+            .zip(object.maps())
+            .next()
+            .ok_or_else(missing)?;
+        let program = program.as_fd().try_clone_to_owned().and_then(Program::new);
+        let program = program.map_err(&broken)?;
+        let mut resident = Self {
+            id: program.id,
+            interface,
+            hook,
+            in_dispatcher: false,
+            tenants: MapHandle::try_from(&map).map_err(&unloadable)?,
+        };
+        resident.pin()?;
+        kernel::swap(interface, hook, None, Some(program.fd.as_fd()))
+            .inspect_err(|_| drop(fs::remove_file(resident.pin_path())))
+            .map_err(during("attach the XDP program"))?;
+        Ok(resident)
+    }
+
+    /// Adds a new one to the interface's dispatcher.
+    pub fn join(interface: u32, hook: Hook) -> Result<Self, Error> {
+        let refused = during("join libxdp's dispatcher");
+        let id = dispatcher::join_dispatcher(&OBJECT.0, interface, hook).map_err(&refused)?;
+        let tenants = Program::by_id(id).map_err(&refused)?.map(TENANTS);
+        let mut resident = Self {
+            id,
+            interface,
+            hook,
+            in_dispatcher: true,
+            tenants: tenants.ok_or_else(|| refused(io::ErrorKind::NotFound.into()))?,
+        };
+        resident.pin()?;
+        Ok(resident)
+    }
+
+    /// Pins the table, unless it is pinned. The kernel empties one that nobody holds, and may do so
+    /// late, when the next process has already moved in.
+    pub fn pin(&mut self) -> Result<(), Error> {
+        sweep_pins();
+        let path = self.pin_path();
+        if path.exists() {
+            return Ok(());
+        }
+        let pinned = self.tenants.pin(path);
+        pinned.map_err(failed("pin the resident program's table"))
+    }
+
+    /// The file that gives access to it.
+    pub fn pin_path(&self) -> PathBuf {
+        pin_path(self.id)
+    }
+
+    /// Takes it off the interface, and leaves any other program there.
+    pub fn detach(self) -> Result<(), Error> {
+        let detach = |program: Program| match self.in_dispatcher {
+            true => dispatcher::leave(program.fd.as_fd(), self.interface, self.hook),
+            false => kernel::swap(self.interface, self.hook, Some(program.fd.as_fd()), None),
+        };
+        let detached = Program::by_id(self.id).and_then(detach);
+        detached.map_err(during("detach the resident XDP program"))?;
+        // It may have been pinned in another mount namespace.
+        let _ = fs::remove_file(self.pin_path());
+        sweep_pins();
+        Ok(())
+    }
+
+    /// The program's id.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Where it runs.
+    pub fn hook(&self) -> Hook {
+        self.hook
+    }
+
+    /// Whether it is one of several programs in libxdp's dispatcher.
+    pub fn in_dispatcher(&self) -> bool {
+        self.in_dispatcher
+    }
+
+    /// Whether an interface that shows this program id may still have it. A dispatcher's id changes
+    /// with its members.
+    pub fn is_behind(&self, attached: Option<u32>) -> bool {
+        attached.is_some_and(|id| id == self.id || self.in_dispatcher)
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.tenants.as_fd()
+    }
+
+    /// The ids of the programs in the table. Some may belong to processes that have ended.
+    pub(crate) fn tenants(&self) -> Vec<u32> {
+        let tenant = |queue: u32| {
+            let id = self
+                .tenants
+                .lookup(&queue.to_ne_bytes(), MapFlags::ANY)
+                .ok()??;
+            id.try_into().ok().map(u32::from_ne_bytes)
+        };
+        (0..TRIAL).filter_map(tenant).collect()
+    }
+
+    /// Hands a queue's frames to `program`. The caller holds that queue's AF_XDP socket.
+    pub(crate) fn admit(&self, queue: u32, program: BorrowedFd<'_>) -> libbpf_rs::Result<()> {
+        let fd = program.as_raw_fd().to_ne_bytes();
+        self.tenants
+            .update(&queue.to_ne_bytes(), &fd, MapFlags::ANY)
+    }
+
+    /// Whether the table takes `program`. The kernel's conditions differ between versions.
+    pub(crate) fn try_out(&self, program: BorrowedFd<'_>) -> libbpf_rs::Result<()> {
+        self.admit(TRIAL, program)?;
+        // Another process may have removed it already.
+        let _ = self.tenants.delete(&TRIAL.to_ne_bytes());
+        Ok(())
+    }
+}
