@@ -162,12 +162,22 @@ fn main() -> Result<()> {
     }
     let part = env::args().find_map(|word| Some(word.strip_prefix("latency/")?.to_owned()));
     let cpus = Cpus::choose(None, None)?;
-    let path = Link::new()?
+    // It stays to the end, since closing an interface takes CPU time that would count as idling.
+    let probe = Link::new()?;
+    let path = probe
         .bind(Side::Server, &required().mode(Mode::Auto))?
         .path();
     let transport = match path.interfaces() {
         [interface] => interface.transport(),
         _ => Transport::Kernel,
+    };
+
+    let wants_targets = part.as_ref().is_none_or(|part| part == "targets");
+    // These are the whole process's, so they come before the contenders exist.
+    let used = if wants_targets && path.is_fast() {
+        Some([idle_percent()?, memory(1)?, memory(64)?])
+    } else {
+        None
     };
 
     let mut entrants = Vec::new();
@@ -179,7 +189,7 @@ fn main() -> Result<()> {
     if part.as_deref() != Some("targets") {
         run_criterion(&mut entrants);
     }
-    if part.is_some_and(|part| part != "targets") {
+    if !wants_targets {
         return Ok(());
     }
 
@@ -199,17 +209,15 @@ fn main() -> Result<()> {
     };
     report.detail("contenders", print_distributions(&entrants, &rounds));
     add_ratios(&mut report, &entrants, &rounds, &absent);
-    drop(entrants);
-    let resources: [(_, fn() -> _, _, _); 3] = [
-        ("CPU of an idle blocked reader", idle_percent, 1.0, "%"),
-        ("memory of one queue", || memory(1), 16.0, " MiB"),
-        ("memory of 64 queues", || memory(64), 256.0, " MiB"),
+    let resources = [
+        ("CPU of an idle blocked reader", 1.0, "%"),
+        ("memory of one queue", 16.0, " MiB"),
+        ("memory of 64 queues", 256.0, " MiB"),
     ];
-    for (name, measure, limit, unit) in resources {
-        if path.is_fast() {
-            report.target(name, measure()?, Limit::AtMost(limit), unit);
-        } else {
-            report.not_measurable(name, &absent, Limit::AtMost(limit), unit);
+    for (position, (name, limit, unit)) in resources.into_iter().enumerate() {
+        match used {
+            Some(used) => report.target(name, used[position], Limit::AtMost(limit), unit),
+            None => report.not_measurable(name, &absent, Limit::AtMost(limit), unit),
         }
     }
     report.finish()?;
