@@ -162,11 +162,9 @@ fn main() -> Result<()> {
     }
     let part = env::args().find_map(|word| Some(word.strip_prefix("latency/")?.to_owned()));
     let cpus = Cpus::choose(None, None)?;
-    // It stays to the end, since closing an interface takes CPU time that would count as idling.
-    let probe = Link::new()?;
-    let path = probe
-        .bind(Side::Server, &required().mode(Mode::Auto))?
-        .path();
+    let link = Link::new()?;
+    let probe = link.bind(Side::Server, &required().mode(Mode::Auto))?;
+    let path = probe.path();
     let transport = match path.interfaces() {
         [interface] => interface.transport(),
         _ => Transport::Kernel,
@@ -175,7 +173,7 @@ fn main() -> Result<()> {
     let wants_targets = part.as_ref().is_none_or(|part| part == "targets");
     // These are the whole process's, so they come before the contenders exist.
     let used = if wants_targets && path.is_fast() {
-        Some([idle_percent()?, memory(1)?, memory(64)?])
+        Some([idle_percent(&link, &probe)?, memory(1)?, memory(64)?])
     } else {
         None
     };
@@ -333,19 +331,22 @@ fn add_ratios(report: &mut Report, entrants: &[Entrant], rounds: &Rounds<Outcome
 }
 
 /// The share of one CPU that the whole process uses, while a reader waits in vain after a busy time.
-fn idle_percent() -> Result<f64> {
+fn idle_percent(link: &Link, socket: &UdpSocket) -> Result<f64> {
     let cpu_time = || clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map(Duration::from);
-    let mut ends = Ends::xudp(Link::new()?, &required())?;
-    let cpus = Cpus::choose(None, None)?;
-    ends.round(&Plan::echo(1, ROUND), cpus, &AtomicBool::new(false))?;
-    ends.server.set_read_timeout(Some(Duration::from_secs(5)))?;
+    let client = link.bind_kernel(Side::Client)?;
+    client.connect(socket.local_addr()?)?;
+    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+    for _ in 0..1000 {
+        client.send(b"busy")?;
+        socket.recv(&mut [0; 8])?;
+    }
     thread::scope(|scope| {
         let (start, before) = (Instant::now(), cpu_time()?);
-        let reader = scope.spawn(|| ends.server.recv(&mut [0; 8]));
+        let reader = scope.spawn(|| socket.recv(&mut [0; 8]));
         thread::sleep(Duration::from_secs(1));
         let share = (cpu_time()? - before).div_duration_f64(start.elapsed());
         ensure!(!reader.is_finished(), "the idle reader did not block");
-        ends.client.send(b"wake")?;
+        client.send(b"wake")?;
         let woken = reader.join().expect("the reader panicked");
         woken.context("waking the idle reader")?;
         Ok(100.0 * share)
