@@ -2,12 +2,17 @@
 #![allow(unsafe_code)]
 
 use crate::pool::Pool;
+use crate::promotion::Promotion;
 use crate::ring::{Consumer, Descriptor, Producer};
 use crate::{FRAME_SIZE, Frame, HEADROOM};
 
-/// Frames to refill or complete at once. Each such step costs a cache miss on an index that the
-/// kernel also uses; with more at once, the frames grow cold while they wait.
-const CHORE_BATCH: u32 = 32;
+/// Frames to refill at once when there is time for it. Few keep the set of frames in use small: a
+/// round trip of 1400 B on veth is 2% slower with 8 than with 4, and 3% with 16.
+const IDLE_BATCH: u32 = 4;
+
+/// Frames to refill or complete at once when there is no idle time. Each such step costs a cache
+/// miss on an index that the kernel also uses.
+const BUSY_BATCH: u32 = 64;
 
 /// How many descriptors ahead a received packet is prefetched: enough to cover a miss to another
 /// core, and fewer than the ways of an L1 set, which all packets' first lines share.
@@ -58,7 +63,8 @@ pub(crate) struct Circuit {
     receive_target: u32,
     /// Free frames that are never lent for receiving, so that sending goes on under a flood.
     send_reserve: u32,
-    batch: u32,
+    busy_batch: u32,
+    promotion: Promotion,
 }
 
 impl Circuit {
@@ -73,9 +79,10 @@ impl Circuit {
         tx: TxRing,
         completion: CompletionRing,
         receive_target: u32,
+        copies: bool,
     ) -> Self {
         let send_reserve = (pool.len() - receive_target) / 8;
-        let batch = CHORE_BATCH.min(pool.len() / 32).max(1);
+        let busy_batch = BUSY_BATCH.min(pool.len() / 16);
         Self {
             pool,
             fill,
@@ -84,7 +91,8 @@ impl Circuit {
             completion,
             receive_target,
             send_reserve,
-            batch,
+            busy_batch,
+            promotion: Promotion::new(if copies { IDLE_BATCH } else { 0 }),
         }
     }
 
@@ -110,7 +118,7 @@ impl Circuit {
 
     #[inline]
     pub fn is_short(&self) -> bool {
-        self.receive_target - self.receiving() >= self.batch
+        self.receive_target - self.receiving() >= IDLE_BATCH
     }
 
     #[inline]
@@ -197,32 +205,51 @@ impl Circuit {
         }
     }
 
-    /// Shows the kernel what was received and transmitted, and does the chores that are due.
-    /// Returns whether frames were lent.
+    /// Shows the kernel what was received and transmitted. It refills only when that is overdue, so
+    /// that a caller with idle moments can keep the work out of a packet's way. Returns whether
+    /// frames were lent.
     #[inline]
     pub fn commit(&mut self) -> bool {
         self.tx.publish();
         self.rx.publish();
-        self.is_short() && self.refill()
+        self.receive_target - self.receiving() >= self.busy_batch && self.refill()
     }
 
-    /// Collects completions once there are enough to be worth a look at the ring.
+    /// Collects completions, if no refill has done so for a while.
     #[inline]
     pub fn collect_if_due(&mut self) {
-        if self.sending() >= self.batch {
+        if self.sending() >= self.busy_batch {
             self.collect();
         }
     }
 
+    /// Returns whether frames were lent.
     #[inline(never)]
-    fn refill(&mut self) -> bool {
+    pub fn refill(&mut self) -> bool {
+        // The kernel must know that the RX ring has room for what it is about to get.
+        self.rx.publish();
         self.collect();
-        let count = (self.receive_target - self.receiving())
-            .min(self.pool.free().saturating_sub(self.send_reserve));
+        let before = self.fill.position();
+        // SAFETY: only this function lends, and it publishes after this loop.
+        while let Some(idle) = unsafe { self.promotion.take_loser(&self.rx) } {
+            // SAFETY: the frame is ours again. For the room, see below.
+            unsafe {
+                match self.receiving() < self.receive_target
+                    && self.pool.free() >= self.send_reserve
+                {
+                    true => self.fill.push(u64::from(idle) * FRAME_SIZE as u64),
+                    false => self.pool.complete(std::iter::once(idle)),
+                }
+            }
+        }
+        let spare = self.pool.free().saturating_sub(self.send_reserve);
+        let count = spare.min(self.receive_target - self.receiving());
+        self.promotion
+            .promote(&mut self.pool, &mut self.fill, &self.rx, spare - count);
         // SAFETY: the kernel reads entries in order and receives only into what it has read, and at
         // most `receive_target` will be unreceived.
         unsafe { lend(&mut self.pool, &mut self.fill, count) };
-        count > 0
+        self.fill.position() != before
     }
 
     pub fn census(&mut self) -> Census {
@@ -230,7 +257,7 @@ impl Circuit {
         Census {
             total: self.pool.len(),
             free: self.pool.free(),
-            receiving: self.receiving(),
+            receiving: self.receiving() + self.promotion.extra(),
             sending: self.sending(),
             held: self.pool.out(),
         }
@@ -238,7 +265,7 @@ impl Circuit {
 }
 
 #[inline]
-fn prefetch(address: *const u8) {
+pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint that never faults, and every x86-64 CPU has it.
     unsafe {

@@ -5,9 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use crate::circuit::TxRing;
+use crate::Lookout;
+use crate::circuit::{RxRing, TxRing};
 use crate::libxdp::Binding;
-use crate::ring::Indices;
+use crate::ring::{Glimpse, Indices};
 
 /// Linux 6.17 and later: how many frames one kick may send in copy mode, instead of 32.
 const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
@@ -30,6 +31,9 @@ pub struct Doorbell {
     fill: Indices,
     rx: Indices,
     tx: Indices,
+    descriptors: Glimpse,
+    /// The address of the UMEM, only for prefetching.
+    memory: usize,
     zero_copy: bool,
 }
 
@@ -37,8 +41,9 @@ impl Doorbell {
     pub(crate) fn new(
         binding: Arc<Binding>,
         fill: Indices,
-        rx: Indices,
+        rx: &RxRing,
         tx: &TxRing,
+        memory: usize,
     ) -> io::Result<Self> {
         let [options] = binding.option(libxdp_sys::XDP_OPTIONS)?;
         let zero_copy = options & libxdp_sys::XDP_OPTIONS_ZEROCOPY != 0;
@@ -52,7 +57,9 @@ impl Doorbell {
         Ok(Self {
             binding,
             fill,
-            rx,
+            rx: rx.indices(),
+            descriptors: rx.glimpse(),
+            memory,
             tx: tx.indices(),
             zero_copy,
         })
@@ -69,6 +76,12 @@ impl Doorbell {
     #[inline]
     pub fn has_received(&self) -> bool {
         self.rx.consumed() != self.rx.produced()
+    }
+
+    /// Starts to watch for the next frame, for a caller that is about to spin.
+    #[inline]
+    pub fn lookout(&self) -> Lookout<'_> {
+        Lookout::new(&self.descriptors, self.rx.consumed(), self.memory)
     }
 
     /// The frames that the kernel has ever put in the RX ring, modulo 2^32.

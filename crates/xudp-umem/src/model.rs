@@ -50,6 +50,7 @@ struct Kernel {
     tx: Consumer<Descriptor>,
     completion: Producer<u64>,
     in_flight: VecDeque<u64>,
+    taken: VecDeque<u64>,
     _backing: ([Backing<u64>; 2], [Backing<Descriptor>; 2]),
 }
 
@@ -62,16 +63,24 @@ fn push_checked<T>(ring: &mut Producer<T>, entry: T) {
 }
 
 impl Kernel {
-    fn deliver(&mut self, pool: &Pool, packet: &[u8]) -> bool {
+    /// Reads the next fill entry, as the kernel does some time before it announces the packet.
+    fn take_frame(&mut self) {
         self.fill.refresh();
         assert!(
             self.fill.known() <= RECEIVE_TARGET,
             "the fill ring overflowed"
         );
-        let Some(chunk) = self.fill.pop() else {
+        self.taken.extend(self.fill.pop());
+        self.fill.publish();
+    }
+
+    fn deliver(&mut self, pool: &Pool, packet: &[u8]) -> bool {
+        if self.taken.is_empty() {
+            self.take_frame();
+        }
+        let Some(chunk) = self.taken.pop_front() else {
             return false;
         };
-        self.fill.publish();
         let address = chunk + HEADROOM as u64;
         // SAFETY: the frame was lent to us, and the packet fits it.
         unsafe {
@@ -121,7 +130,7 @@ fn sockets(count: u32, start: u32) -> Vec<(Circuit, Kernel)> {
         // SAFETY: the rings are empty and sized as `Circuit` demands.
         let circuit = unsafe {
             lend(&mut pool, &mut fill, RECEIVE_TARGET);
-            Circuit::new(pool, fill, rx, tx, completion, RECEIVE_TARGET)
+            Circuit::new(pool, fill, rx, tx, completion, RECEIVE_TARGET, true)
         };
         let (in_flight, _backing) = (VecDeque::new(), ([a, d], [b, c]));
         (
@@ -132,6 +141,7 @@ fn sockets(count: u32, start: u32) -> Vec<(Circuit, Kernel)> {
                 tx: kernel_tx,
                 completion: kernel_completion,
                 in_flight,
+                taken: VecDeque::new(),
                 _backing,
             },
         )
@@ -154,7 +164,7 @@ proptest! {
     #[test]
     fn frames_are_conserved_and_have_one_owner(
         before_wrap in 0..100u32,
-        steps in prop::collection::vec((0..9u8, 0..3usize, any::<usize>()), 0..2000),
+        steps in prop::collection::vec((0..11u8, 0..3usize, any::<usize>()), 0..2000),
     ) {
         let mut sockets = sockets(3, 0u32.wrapping_sub(before_wrap));
         // Each held frame with the mark that it was given, which a second owner would overwrite.
@@ -178,7 +188,9 @@ proptest! {
                 5 => take().into_iter().for_each(|(frame, _)| circuit.pool.recycle(frame)),
                 6 => drop(take()),
                 7 => kernel.send(pick % 2 == 0),
-                _ => drop(circuit.commit()),
+                9 => (0..pick % 12).for_each(|_| kernel.take_frame()),
+                8 => drop(circuit.commit()),
+                _ => drop(circuit.refill()),
             }
             prop_assert!(held.iter().all(|(frame, mark)| frame.bytes() == mark));
         }
@@ -251,5 +263,36 @@ fn the_memory_lives_until_the_last_frame_is_dropped() {
             released.load(Ordering::Relaxed)
         ),
         (1, 7)
+    );
+}
+
+#[test]
+fn light_traffic_stays_in_a_few_frames_and_a_burst_still_finds_all() {
+    let (circuit, kernel) = &mut sockets(1, u32::MAX - 100)[0];
+    let mut used = Vec::new();
+    for _ in 0..200 {
+        assert!(kernel.deliver(&circuit.pool, b"x"));
+        let frame = circuit.receive().unwrap();
+        used.push(frame.chunk());
+        circuit.pool.recycle(frame);
+        if circuit.is_short() {
+            circuit.refill();
+        }
+    }
+    assert_eq!(used[100..].iter().collect::<HashSet<_>>().len(), 12);
+    let burst = (0..)
+        .take_while(|_| kernel.deliver(&circuit.pool, b"x"))
+        .count();
+    let frames: Vec<_> = std::iter::from_fn(|| circuit.receive()).collect();
+    assert_eq!(
+        (
+            burst,
+            frames
+                .iter()
+                .map(Frame::chunk)
+                .collect::<HashSet<_>>()
+                .len()
+        ),
+        (32, 32)
     );
 }

@@ -9,7 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 /// `struct xdp_desc`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -151,6 +151,58 @@ impl<T> Producer<T> {
     }
 }
 
+impl Producer<u64> {
+    /// Replaces an entry that the consumer may be reading, and returns the old one.
+    ///
+    /// # Safety
+    /// The entry was pushed less than a ring ago, and the caller can bear either being consumed.
+    pub unsafe fn overwrite(&mut self, position: u32, entry: u64) -> u64 {
+        // SAFETY: entries are aligned, only we write them, and the kernel reads each with one load.
+        let cell = unsafe { AtomicU64::from_ptr(self.ring.entry(position).as_ptr()) };
+        let old = cell.load(Ordering::Relaxed);
+        cell.store(entry, Ordering::Release);
+        old
+    }
+}
+
+/// Looks at RX descriptors that the kernel may be writing. What it sees is only good as a hint.
+#[derive(Clone, Copy)]
+pub(crate) struct Glimpse {
+    entries: NonNull<Descriptor>,
+    mask: u32,
+}
+
+// SAFETY: it only makes atomic loads.
+unsafe impl Send for Glimpse {}
+// SAFETY: as above.
+unsafe impl Sync for Glimpse {}
+
+impl Glimpse {
+    /// The address and the length at `position`.
+    #[inline]
+    pub fn at(&self, position: u32) -> (u64, u32) {
+        // SAFETY: the mask keeps the offset within the entries, which are valid by the promise to
+        // `Ring::new`, and aligned. This process never writes them.
+        unsafe {
+            let entry = self.entries.as_ptr().add((position & self.mask) as usize);
+            let (address, len) = (
+                AtomicU64::from_ptr(&raw mut (*entry).address),
+                AtomicU32::from_ptr(&raw mut (*entry).len),
+            );
+            (address.load(Ordering::Relaxed), len.load(Ordering::Relaxed))
+        }
+    }
+}
+
+impl Consumer<Descriptor> {
+    pub fn glimpse(&self) -> Glimpse {
+        Glimpse {
+            entries: self.ring.entries,
+            mask: self.ring.mask,
+        }
+    }
+}
+
 /// The side that reads entries.
 pub(crate) struct Consumer<T> {
     ring: Ring<T>,
@@ -197,6 +249,15 @@ impl<T: Copy> Consumer<T> {
         // SAFETY: the producer published this entry, and leaves it alone until we publish it as read.
         (ahead < self.known())
             .then(|| unsafe { self.ring.entry(self.next.wrapping_add(ahead)).read() })
+    }
+
+    /// An entry that was popped.
+    ///
+    /// # Safety
+    /// The producer cannot have come round to it again.
+    pub unsafe fn look_back(&self, position: u32) -> T {
+        // SAFETY: it was written before we popped it, and by the caller's promise is not being written.
+        unsafe { self.ring.entry(position).read() }
     }
 
     #[inline]

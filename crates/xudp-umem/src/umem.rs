@@ -217,8 +217,14 @@ impl Umem {
         let (fill, completion) = own
             .or_else(|| self.first_rings.take())
             .ok_or_else(|| failed(io::ErrorKind::Other.into()))?;
-        let doorbell = Doorbell::new(binding, fill.indices(), rings.rx.indices(), &rings.tx)
-            .map_err(failed)?;
+        let doorbell = Doorbell::new(
+            binding,
+            fill.indices(),
+            &rings.rx,
+            &rings.tx,
+            pool.address(0).addr(),
+        )
+        .map_err(failed)?;
         doorbell.wake_receiver();
         if self.pools.is_empty() {
             self.bound.clear();
@@ -232,6 +238,7 @@ impl Umem {
                 rings.tx,
                 completion,
                 self.sizes.receive_target,
+                !doorbell.is_zero_copy(),
             )
         };
         Ok(Xsk::new(circuit, doorbell, self.sizes.receive_target))

@@ -60,10 +60,19 @@ impl Xsk {
         self.circuit.pool.recycle(frame);
     }
 
-    /// Shows the kernel what was received and transmitted, and refills the fill ring when due.
+    /// Shows the kernel what was received and transmitted, and refills if that is overdue.
     #[inline]
     pub fn commit(&mut self) {
         if self.circuit.commit() {
+            self.doorbell.wake_receiver();
+        }
+    }
+
+    /// Lends free frames for receiving. Call it when there is nothing else to do and the socket
+    /// [`is_short`](Self::is_short), and [`commit`](Self::commit) will not have to.
+    #[inline]
+    pub fn refill(&mut self) {
+        if self.circuit.refill() {
             self.doorbell.wake_receiver();
         }
     }
@@ -123,8 +132,7 @@ impl Xsk {
         self.circuit.ever_lent()
     }
 
-    /// Whether a refill is due. After a [`commit`](Self::commit) this means that no frames were
-    /// free: commit again when some may have come back.
+    /// Whether a [`refill`](Self::refill) is due. It stays so while no frames are free.
     #[inline]
     pub fn is_short(&self) -> bool {
         self.circuit.is_short()

@@ -30,6 +30,7 @@ mod plan;
 mod process;
 mod profile;
 mod queue;
+mod queue_lock;
 mod receive;
 mod seat;
 mod send;

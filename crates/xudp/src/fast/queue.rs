@@ -3,8 +3,8 @@
 //! Whoever holds the lock reads the ring for everybody: its own datagrams it takes, and the others
 //! it hands over to their sockets' backlogs.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use xudp_host::Snapshot;
@@ -13,7 +13,8 @@ use xudp_umem::{Doorbell, Frame, Kick, Xsk};
 
 use super::lane::LaneState;
 use super::plan::Router;
-use crate::{Counter, FrameCounts, lock};
+use super::queue_lock::{QueueGuard, QueueLock};
+use crate::{Counter, FrameCounts};
 
 /// The frames that a zero-copy driver always keeps, so that it can receive the kernel's traffic
 /// however stalled our readers are: ixgbe's default ring. Never more than a quarter of what is lent.
@@ -23,7 +24,7 @@ const RACE_MARGIN: u32 = 64;
 
 #[repr(align(128))]
 pub(crate) struct Queue {
-    state: Mutex<QueueState>,
+    state: QueueLock<QueueState>,
     pub(crate) doorbell: Doorbell,
     pub(crate) ledger: Ledger,
     pub(super) id: u32,
@@ -85,7 +86,7 @@ impl Queue {
             allowance: 0,
         };
         let queue = Self {
-            state: Mutex::new(state),
+            state: QueueLock::new(state),
             doorbell,
             ledger,
             id,
@@ -102,8 +103,8 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, QueueState> {
-        lock(&self.state)
+    pub(super) fn lock(&self) -> QueueGuard<'_, QueueState> {
+        self.state.lock()
     }
 
     /// Whether a reader should take the lock.

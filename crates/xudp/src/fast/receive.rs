@@ -262,6 +262,9 @@ impl FastPath {
         if !peek {
             received |= lane.read_ring(state, sink);
         }
+        if !received && state.xsk.is_short() {
+            state.xsk.refill();
+        }
         lane.queue.commit(state);
         received
     }

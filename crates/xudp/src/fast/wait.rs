@@ -135,8 +135,19 @@ impl FastPath {
         flags: Flags,
         until: Option<Instant>,
     ) -> io::Result<bool> {
+        // A flow stays on its queue, so the next datagram most likely comes where the last one did.
+        let likely = match scope {
+            Scope::Lane(position) => position,
+            Scope::Socket => self
+                .next_lane
+                .load(Relaxed)
+                .checked_sub(1)
+                .unwrap_or(self.lanes.len() - 1),
+        };
+        let mut lookout = self.lanes[likely].queue.doorbell.lookout();
         loop {
             for _ in 0..TURNS {
+                lookout.prefetch();
                 if self.has_news(scope) && self.try_receive(twin, scope, sink, flags)? {
                     return Ok(true);
                 }

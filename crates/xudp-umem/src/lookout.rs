@@ -1,0 +1,53 @@
+//! Fetching a packet before it is announced.
+
+use crate::FRAME_SIZE;
+use crate::circuit::prefetch;
+use crate::ring::Glimpse;
+
+const CACHE_LINE: usize = 64;
+
+/// Watches the RX descriptor that the kernel will write next.
+///
+/// A reader that waits for the ring's index then misses the cache three times in a row: on the
+/// index, the descriptor and the packet. But the kernel writes them in the opposite order, and the
+/// index some hundred nanoseconds after the rest, so a spinning reader can have the other two by then.
+pub struct Lookout<'a> {
+    descriptors: &'a Glimpse,
+    position: u32,
+    seen: (u64, u32),
+    memory: usize,
+}
+
+impl<'a> Lookout<'a> {
+    #[inline]
+    pub(crate) fn new(descriptors: &'a Glimpse, position: u32, memory: usize) -> Self {
+        Self {
+            descriptors,
+            position,
+            seen: descriptors.at(position),
+            memory,
+        }
+    }
+
+    /// Prefetches the packet if its descriptor has appeared since the last call. It is only a hint:
+    /// it may miss a packet, and never replaces
+    /// [`Doorbell::has_received`](crate::Doorbell::has_received).
+    #[inline]
+    pub fn prefetch(&mut self) {
+        let (address, len) = self.descriptors.at(self.position);
+        if std::mem::replace(&mut self.seen, (address, len)) != (address, len) {
+            let packet = self.memory.wrapping_add(address as usize);
+            for offset in (0..FRAME_SIZE.min(len as usize)).step_by(CACHE_LINE) {
+                prefetch(std::ptr::without_provenance(packet.wrapping_add(offset)));
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Lookout<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Lookout")
+            .field("position", &self.position)
+            .finish()
+    }
+}
