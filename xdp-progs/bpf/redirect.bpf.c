@@ -206,15 +206,9 @@ static __always_inline bool is_member(__u32 slot, struct datagram *datagram)
 	return bpf_map_lookup_elem(&xudp_groups, &key);
 }
 
-/*
- * Whether the kernel would choose this socket, given that it chose none before it. Global, so that
- * the verifier checks it once and not for each turn of the loop.
- */
-__noinline int xudp_matches(const struct socket *socket, const struct datagram *datagram)
+/* Whether the kernel would choose this socket, given that it chose none before it. */
+static __always_inline bool matches(const struct socket *socket, const struct datagram *datagram)
 {
-	if (!socket || !datagram)
-		return false;
-
 	__u32 flags = socket->flags, shares = socket->shares;
 
 	if (!(flags & datagram->family) || socket->port != datagram->port)
@@ -227,6 +221,12 @@ __noinline int xudp_matches(const struct socket *socket, const struct datagram *
 	return shares < 2 ||
 	       mix(datagram->source.high ^ datagram->source.low ^ datagram->source_port) % shares ==
 		       socket->share;
+}
+
+/* Global, so that the verifier checks it once and not for each turn of a loop. */
+__noinline int xudp_matches(const struct socket *socket, const struct datagram *datagram)
+{
+	return socket && datagram && matches(socket, datagram);
 }
 
 static __always_inline int detour(struct interface *interface, __u32 slot, enum detour reason)
@@ -290,19 +290,26 @@ int xudp_redirect(struct xdp_md *ctx)
 		return XDP_PASS;
 
 	__u32 slot = READ_ONCE(interface->first_socket[datagram.port]) % MAX_SOCKETS;
-	__u32 generation;
-	struct socket *socket;
 
+	if (!slot)
+		return XDP_PASS;
+
+	struct socket *socket = &interface->sockets[slot];
+	/* Read first and written last, so that a reused slot never gets its forerunner's datagram. */
+	__u32 generation = READ_ONCE(socket->generation);
+
+	/* A port mostly has one socket, and a call is dear where the kernel guards its returns. */
+	if (!matches(socket, &datagram)) {
 #pragma clang loop unroll(disable)
-	for (__u32 turn = 0;; turn++) {
-		if (!slot || turn == MAX_CHAIN)
-			return XDP_PASS;
-		socket = &interface->sockets[slot];
-		/* Read first and written last, so that a reused slot never gets its forerunner's datagram. */
-		generation = READ_ONCE(socket->generation);
-		if (xudp_matches(socket, &datagram))
-			break;
-		slot = READ_ONCE(socket->next) % MAX_SOCKETS;
+		for (__u32 turn = 1;; turn++) {
+			slot = READ_ONCE(socket->next) % MAX_SOCKETS;
+			if (!slot || turn == MAX_CHAIN)
+				return XDP_PASS;
+			socket = &interface->sockets[slot];
+			generation = READ_ONCE(socket->generation);
+			if (xudp_matches(socket, &datagram))
+				break;
+		}
 	}
 
 	__u32 flags = socket->flags;

@@ -28,7 +28,7 @@ const NAP: Duration = Duration::from_micros(500);
 /// Frames that others take between two looks before it starts napping, and to go on napping.
 const BUSY_FRAMES: [u32; 2] = [16, 2];
 /// `poll` does not return for a frame that somebody else has taken, so it must end by itself.
-pub(super) const POLL_SLICE: Duration = Duration::from_millis(20);
+const POLL_SLICE: Duration = Duration::from_millis(20);
 /// Between attempts to send.
 const RETRY: Duration = Duration::from_micros(200);
 

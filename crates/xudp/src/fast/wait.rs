@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use super::courier::POLL_SLICE;
 use super::device::Device;
 use super::frame_sink::FrameSink;
 use super::lane::Lane;
@@ -38,6 +37,10 @@ const MOST_WATCHERS: u32 = 4;
 const MOST_POLLED: usize = 64;
 /// Frames for other sockets after which a sleeper leaves the polling to the courier.
 const MOST_STRANGERS: u32 = 4;
+
+/// `poll` does not return for frames that others take first, so a sleeper counts them this often.
+/// Each look costs an idle reader some 50 µs of CPU in a virtual machine.
+const POLL_SLICE: Duration = Duration::from_millis(100);
 
 /// Whether spinning has paid lately.
 #[derive(Default)]
