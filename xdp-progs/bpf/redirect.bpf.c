@@ -155,7 +155,8 @@ static __always_inline bool parse_ipv6(struct ipv6hdr *ip, void *end, struct int
 		if (type == ICMPV6_TOO_BIG || type == ICMPV6_REDIRECT)
 			__sync_fetch_and_add(&interface->route_errors, 1);
 	}
-	if (ip->nexthdr != IPPROTO_UDP)
+	/* Some kernels read a length of zero as "the whole packet", and others drop it. */
+	if (ip->nexthdr != IPPROTO_UDP || !udp->len)
 		return false;
 	datagram->source = *(struct address *)&ip->saddr;
 	datagram->destination = *(struct address *)&ip->daddr;

@@ -167,7 +167,7 @@ fn parse_ipv6(rest: &[u8], vlan: Option<u16>) -> Result<Parsed, Malformed> {
     }
     let mut udp_len = length(headers, ipv6::UDP + udp::LENGTH);
     if udp_len == 0 {
-        // Meant for jumbograms, but Linux reads it as "the whole packet" at any size.
+        // Meant for jumbograms, but some kernels read it as "the whole packet" at any size.
         rare();
         udp_len = ip_payload_len;
     }
