@@ -173,8 +173,10 @@ impl Router {
             question.interface = Some(scope_id);
         }
         if ip.is_multicast() {
-            // A hop limit of 0 means this host alone.
-            if options.multicast_loop || options.multicast_hop_limit == 0 {
+            // A hop limit of 0 means this host alone, and so do IPv6's scopes 0 and 1.
+            let stays_here = options.multicast_hop_limit == 0
+                || matches!(ip, IpAddr::V6(ip) if ip.octets()[1] & 0xf < 2);
+            if options.multicast_loop || stays_here {
                 return Err(Counter::SentLoopedMulticast);
             }
             self.aim_multicast(&mut question, profile, ip)
