@@ -193,6 +193,10 @@ pub(super) fn check_socket(
             "the socket is tied to another interface; name that one",
         ));
     }
+    if profile.peer_hidden {
+        let text = "the socket is connected to port 0, which only the kernel can honour; connect it to a port";
+        return Err(Reason::new(Kind::SocketOption, text));
+    }
     match profile.source() {
         Some(ip) if !snapshot.is_local(ip) => {
             let text =

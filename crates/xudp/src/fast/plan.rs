@@ -141,7 +141,7 @@ impl Router {
     ) -> Result<Way, Counter> {
         /// For sends that the kernel is about to refuse, or whose way only it knows.
         const UNSURE: Counter = Counter::SentComplexRoute;
-        if self.firewalled && profile.firewall == Firewall::Respect {
+        if self.firewalled && profile.firewall == Firewall::Respect || profile.peer_hidden {
             return Err(Counter::SentFastPathOff);
         }
         let (peer, scope_id) = destination(profile, target).ok_or(UNSURE)?;

@@ -31,6 +31,8 @@ pub(super) struct FamilyOptions {
 pub(super) struct Profile {
     pub local: Endpoint,
     pub peer: Option<SocketAddr>,
+    /// It is connected, and only the kernel knows to whom.
+    pub peer_hidden: bool,
     pub is_ipv6: bool,
     pub takes_v4: bool,
     pub takes_v6: bool,
@@ -87,6 +89,7 @@ impl Profile {
         let mut profile = Self {
             local,
             peer: twin.std().peer_addr().ok(),
+            peer_hidden: chosen.peer_hidden,
             is_ipv6,
             takes_v4,
             takes_v6: !local.is_ipv4(),
@@ -180,6 +183,11 @@ pub(super) fn check_adopted(twin: &Twin) -> Result<(), Reason> {
         get_bytes(socket, SOL_SOCKET, libc::SO_ATTACH_FILTER, &mut []).map_or(true, |len| len > 0);
     let others = [
         (has_filter, "a socket filter"),
+        // Only a connected socket knows an MTU.
+        (
+            socket.peer_addr().is_err() && get_int(socket, IPPROTO_IP, libc::IP_MTU).is_ok(),
+            "a peer with port 0",
+        ),
         (
             differs(SOL_SOCKET, libc::SO_PROTOCOL, IPPROTO_UDP),
             "another protocol than UDP",

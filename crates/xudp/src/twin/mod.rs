@@ -37,6 +37,8 @@ pub(crate) struct Chosen {
     pub hops: Option<u8>,
     /// An adopted socket may have had its multicast interface set by index, which cannot be read.
     pub multicast_interface_hidden: bool,
+    /// It is connected to port 0: it hears only that address, which `getpeername` does not tell.
+    pub peer_hidden: bool,
 }
 
 /// A timeout that any thread can read cheaply.
@@ -123,6 +125,7 @@ impl Twin {
             ttl: chosen(Socket::ttl_v4),
             hops: chosen(Socket::unicast_hops_v6),
             multicast_interface_hidden: true,
+            peer_hidden: false,
         })
     }
 
@@ -151,7 +154,9 @@ impl Twin {
     }
 
     pub fn connect(&self, addresses: &[SocketAddr]) -> io::Result<()> {
-        self.socket.connect(addresses)
+        self.socket.connect(addresses)?;
+        self.chosen().peer_hidden = self.socket.peer_addr().is_err();
+        Ok(())
     }
 
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
