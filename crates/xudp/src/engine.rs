@@ -122,6 +122,11 @@ impl Engine {
         Ok(())
     }
 
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        prefer_fast!(self, |fast| fast.take_error(&self.twin));
+        self.twin.std().take_error()
+    }
+
     /// Changes the twin, and lets the fast path follow.
     pub fn configure(&self, change: impl FnOnce(&Twin) -> io::Result<()>) -> io::Result<()> {
         let _one_at_a_time = lock(&self.configuring);

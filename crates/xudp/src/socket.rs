@@ -147,7 +147,7 @@ impl UdpSocket {
 
     /// Takes the pending error, such as a connected socket's `ConnectionRefused`.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.engine.twin.std().take_error()
+        self.engine.take_error()
     }
 }
 

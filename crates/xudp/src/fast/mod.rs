@@ -184,6 +184,11 @@ impl FastPath {
         }
     }
 
+    pub fn take_error(&self, twin: &Twin) -> io::Result<Option<io::Error>> {
+        let error = twin.std().take_error()?;
+        Ok(error.inspect(|error| self.network.heed(error)))
+    }
+
     pub fn change_membership(&self, change: &MembershipChange) {
         let interface = self.network.interface_of_membership(change);
         self.seats

@@ -128,6 +128,15 @@ impl Network {
         self.version.fetch_add(1, Ordering::Release);
     }
 
+    /// Acts on an ICMP error that a twin is about to report. An application that has been told of a
+    /// smaller path MTU expects its very next send to know, and the monitor may take a tick.
+    #[cold]
+    pub fn heed(&self, error: &std::io::Error) {
+        if error.raw_os_error() == Some(libc::EMSGSIZE) && self.host.recheck().is_ok() {
+            self.refresh();
+        }
+    }
+
     pub fn devices(&self) -> Vec<Arc<Device>> {
         lock(&self.devices)
             .iter()

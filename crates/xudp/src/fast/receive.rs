@@ -293,7 +293,9 @@ impl FastPath {
             outcome => {
                 news.readable.store(true, SeqCst);
                 self.twins_turn.store(peek, Relaxed);
-                outcome.map(|()| true)
+                outcome
+                    .map(|()| true)
+                    .inspect_err(|error| self.network.heed(error))
             }
         }
     }

@@ -2,10 +2,7 @@
 
 use std::io;
 use std::ops::ControlFlow;
-use std::sync::atomic::{
-    AtomicUsize,
-    Ordering::{Relaxed, SeqCst},
-};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::FastPath;
@@ -90,9 +87,11 @@ impl FastPath {
             waiting_since: None,
         };
         while cursor.position < items.count() {
-            let outcome = match self.pending_error(twin) {
-                Some(error) => Err(error),
-                None => match self.run(twin, scope, &mut cursor, &mut items) {
+            let outcome = match self.has_pending_error(twin) {
+                true => {
+                    self.send_into_error(twin, &items.message(cursor.position), flags, &mut cursor)
+                }
+                false => match self.run(twin, scope, &mut cursor, &mut items) {
                     None => return,
                     Some(stop) => {
                         let message = items.message(cursor.position);
@@ -111,14 +110,27 @@ impl FastPath {
 
     /// A connected socket's send reports an ICMP error that has come since the last call.
     #[inline(always)]
-    fn pending_error(&self, twin: &Twin) -> Option<io::Error> {
-        let has_error = self.connected.load(Relaxed)
-            && self.twin_signal.latest(&self.network).error.load(Relaxed);
-        if has_error && self.twin_signal.news.error.swap(false, SeqCst) {
-            twin.std().take_error().ok()?
-        } else {
-            None
-        }
+    fn has_pending_error(&self, twin: &Twin) -> bool {
+        self.connected.load(Relaxed)
+            && self.twin_signal.latest(&self.network).error.load(Relaxed)
+            && self.twin_signal.confirm_error(twin)
+    }
+
+    /// Lets the kernel report it: a send that is wrong in itself fails first, and leaves it pending.
+    #[cold]
+    fn send_into_error(
+        &self,
+        twin: &Twin,
+        message: &Message<'_>,
+        flags: Flags,
+        cursor: &mut Cursor,
+    ) -> io::Result<()> {
+        // It only succeeds if another thread has just taken the error.
+        let outcome = twin.send(message, flags, Counter::SentComplexRoute);
+        self.twin_signal.confirm_error(twin);
+        outcome
+            .map(|()| cursor.advance(1))
+            .inspect_err(|error| self.network.heed(error))
     }
 
     #[inline(always)]

@@ -17,6 +17,7 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::network::Network;
@@ -81,6 +82,19 @@ impl TwinSignal {
         if let Some(Some(watch)) = network.watch.get().filter(|_| self.watched.load(Acquire)) {
             lock(&watch.twins.news).remove(&self.token());
         }
+    }
+
+    /// Whether the twin has an error now, without taking it. The news then says the same.
+    #[cold]
+    pub fn confirm_error(&self, twin: &Twin) -> bool {
+        self.news.error.store(false, SeqCst);
+        let mut polled = [PollFd::new(twin.std().as_fd(), PollFlags::empty())];
+        let has_error = poll(&mut polled, PollTimeout::ZERO) == Ok(1)
+            && polled[0]
+                .revents()
+                .is_some_and(|events| events.contains(PollFlags::POLLERR));
+        self.news.error.fetch_or(has_error, SeqCst);
+        has_error
     }
 
     /// The twin's news, brought up to date.
