@@ -1,0 +1,130 @@
+//! Where xudp is meant to differ from a kernel socket. `docs/compatibility.md` lists them all.
+
+use std::collections::BTreeSet;
+
+use crate::harness::*;
+
+#[test]
+fn the_ipv6_flow_label_is_zero() {
+    compare(|run| {
+        let socket = run.socket(V6);
+        let label = socket.sends(run.theirs(V6), SentFast).label;
+        // The kernel's is a hash, and so may be anything.
+        assert!(!run.is_xudp() || label == 0);
+    });
+}
+
+#[test]
+fn the_ipv4_id_tells_datagrams_apart_where_they_may_be_fragmented() {
+    compare(|run| {
+        run.a.sysctl("net.ipv4.ip_no_pmtu_disc", 1).unwrap();
+        let socket = run.socket(V4);
+        let ids: BTreeSet<_> = (0..20)
+            .map(|_| socket.sends(run.theirs(V4), SentFast).label)
+            .collect();
+        assert_eq!(ids.len(), 20);
+    });
+}
+
+#[test]
+fn on_a_veth_an_unfinished_checksum_passes_from_any_sender() {
+    compare(|run| {
+        for family in [V4, V6] {
+            let socket = run.socket(family);
+            let frame = run
+                .frame(family)
+                .with(|frame| frame.checksum = Checksum::Partial);
+            let delivered = socket.sift(&[frame.bytes()]);
+            assert_eq!(delivered.len(), usize::from(run.is_xudp() && run.is_veth()));
+            socket.receives(&run.frame(family), ReceivedFast);
+        }
+    });
+}
+
+#[test]
+fn the_fast_path_skips_queueing_disciplines() {
+    xudp_testbed::require_tool!("tc");
+    compare(|run| {
+        let socket = run.socket(V4);
+        let tc = |verb, rest| {
+            let arguments = format!("qdisc {verb} dev {} root {rest}", run.a.interface);
+            run.a.tool("tc", arguments).unwrap();
+        };
+        tc("add", "pfifo limit 0");
+        run.note(socket.send_to(b"first", run.theirs(V4))).unwrap();
+        if run.is_xudp() {
+            assert_eq!(run.capture().payload.0, b"first");
+        }
+        tc("del", "");
+        socket.sends(run.theirs(V4), SentFast);
+    });
+}
+
+#[test]
+fn a_kernel_socket_that_shares_the_port_loses_the_interfaces_unicast() {
+    compare(|run| {
+        let share = |setup: &mut Setup| setup.reuse_address = true;
+        let socket = run.bind_with(V4.wildcard(), share);
+        let closer = run.bystander(run.ours(V4), share);
+        let winner = if run.is_xudp() { &socket } else { &closer };
+        winner.receives(&run.frame(V4), ReceivedFast);
+    });
+}
+
+#[test]
+fn exclusive_multicast_starves_kernel_subscribers() {
+    compare(|run| {
+        let share =
+            |setup: &mut Setup| (setup.reuse_address, setup.exclusive_multicast) = (true, true);
+        let group = V4.group(1);
+        let sockets = [
+            run.bind_with((group, PORT).into(), share),
+            run.bystander(V4.wildcard(), share),
+        ];
+        for socket in &sockets {
+            socket.join(group, None, &run.a).unwrap();
+        }
+        sockets[0].receives(&run.frame(V4).to(group), ReceivedFast);
+        assert_eq!(sockets[1].sift(&[]).len(), usize::from(!run.is_xudp()));
+    });
+}
+
+#[test]
+fn a_vlan_tag_that_a_veth_carries_beside_the_frame_goes_unseen() {
+    xudp_testbed::require_tool!("ethtool");
+    compare_on_veth(|run| {
+        // A bridge takes the tag out of the frame, and leaves it to the veth to put it back.
+        let feeder = Pair::between(&run.b, &xudp_testbed::Namespace::new().unwrap(), 1).unwrap();
+        run.b
+            .ip("link add bridge0 up type bridge mcast_snooping 0")
+            .unwrap();
+        for port in [&run.b, &feeder.a] {
+            run.b
+                .ip(format!("link set {} master bridge0", port.interface))
+                .unwrap();
+        }
+        let feeder = Link::new(feeder);
+        let plain = run.frame(V4).with(|frame| frame.from_mac = feeder.b.mac);
+        let tagged = [plain.with(|frame| frame.tags = vec![(0x8100, 7)]).bytes()];
+        let socket = run.socket(V4).over(&feeder).marked_by(&plain);
+        assert_eq!(socket.sift(&tagged).len(), usize::from(run.is_xudp()));
+
+        run.b
+            .tool("ethtool", format!("-K {} txvlan off", run.b.interface))
+            .unwrap();
+        assert_eq!(run.note(socket.sift(&tagged)), []);
+    });
+}
+
+#[test]
+fn an_adopted_sockets_own_ipv6_mtu_cannot_be_read() {
+    compare(|run| {
+        let socket = std::net::UdpSocket::bind(run.ours(V6)).unwrap();
+        sys::set_int(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU, 1280).unwrap();
+        socket.set(Setting::DontFragment(true)).unwrap();
+        let socket = run.adopt(socket);
+        let outcome = socket.transmit(&[0; 1400], Some(run.theirs(V6)));
+        assert_eq!(outcome.is_ok(), run.is_xudp());
+        socket.sends(run.theirs(V6), SentFast);
+    });
+}
