@@ -23,10 +23,15 @@ use crate::lock;
 use crate::twin::system::Bell;
 
 /// While others read the rings anyway, polling them would cost a wake-up per frame, so the courier
-/// only looks this often. It is the longest that a client waits when those readers stop.
-const NAP: Duration = Duration::from_micros(500);
-/// Frames that others take between two looks before it starts napping, and to go on napping.
-const BUSY_FRAMES: [u32; 2] = [16, 2];
+/// naps between looks, twice as long each time. A look takes a busy reader's CPU for some 50 µs in a
+/// virtual machine, which at the first length is a tenth of it.
+const FIRST_NAP: Duration = Duration::from_micros(500);
+/// The longest that a client waits when those readers stop.
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+/// Frames that others take between two looks before it starts napping.
+const BUSY_FRAMES: u32 = 16;
+/// It goes on napping while others take a frame this often, on average.
+const BUSY_INTERVAL: Duration = Duration::from_micros(250);
 /// `poll` does not return for a frame that somebody else has taken, so it must end by itself.
 const POLL_SLICE: Duration = Duration::from_millis(20);
 /// Between attempts to send.
@@ -115,7 +120,7 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
             .map(|queue| queue.doorbell.ever_received())
             .fold(0, u32::wrapping_add)
     };
-    let (mut received, mut napping, mut retry) = (ever_received(), false, RETRY);
+    let (mut received, mut nap, mut retry) = (ever_received(), None, RETRY);
     while !orders.stop.load(SeqCst) {
         let stalled = queues.iter().filter(|queue| kick_if_stalled(queue)).count() > 0;
         // A link that is down may stall a queue for hours.
@@ -133,13 +138,13 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
         let sorted: u32 = busy.map(|queue| queue.sort(&mut queue.lock())).sum();
         let arrived =
             ever_received().wrapping_sub(std::mem::replace(&mut received, ever_received()));
-        napping = arrived.saturating_sub(sorted) >= BUSY_FRAMES[usize::from(napping)];
-        let attentive = has_clients && !napping;
+        nap = next_nap(nap, arrived.saturating_sub(sorted));
+        let attentive = has_clients && nap.is_none();
         let has_new_clients = orders.attention.declare(attentive) && !has_clients;
 
         let timeouts = [
             (has_new_clients, Duration::ZERO),
-            (has_clients, if napping { NAP } else { POLL_SLICE }),
+            (has_clients, nap.unwrap_or(POLL_SLICE)),
             (stalled, retry),
             (!senders.is_empty(), RETRY),
         ];
@@ -155,6 +160,14 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
             orders.bell.silence();
         }
         senders.iter().for_each(|bell| bell.ring());
+    }
+}
+
+/// How long to leave the rings to others, who have taken `frames` since the last look.
+fn next_nap(last: Option<Duration>, frames: u32) -> Option<Duration> {
+    match last {
+        None => (frames >= BUSY_FRAMES).then_some(FIRST_NAP),
+        Some(nap) => (BUSY_INTERVAL * frames >= nap).then_some(LONGEST_NAP.min(2 * nap)),
     }
 }
 
