@@ -2,3 +2,4 @@
 
 pub mod bench;
 pub mod floor;
+pub mod rig;

@@ -16,11 +16,13 @@
 //! }
 //! ```
 
+mod copies;
 mod filter;
 mod machine;
 mod report;
 mod rounds;
 
+pub use copies::{Copies, side_by_side};
 pub use filter::selected;
 pub use report::{Limit, Report};
 pub use rounds::{Rounds, interleave, median};

@@ -11,7 +11,7 @@
 //! ```
 #![allow(unsafe_code)]
 
-mod program;
+pub(crate) mod program;
 mod rings;
 mod rr;
 

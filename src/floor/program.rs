@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use libbpf_rs::libbpf_sys as sys;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType};
 
-/// `return bpf_redirect_map(&map, 0, XDP_PASS);`, which is too short to be worth a C build.
+/// `return bpf_redirect_map(&map, ctx->rx_queue_index, XDP_PASS);`, too short to be worth a C build.
 fn instructions(map: RawFd) -> [sys::bpf_insn; 6] {
     let instruction = |code: u32, target: u8, source: u32, value: i32| sys::bpf_insn {
         code: code as u8,
@@ -18,26 +18,33 @@ fn instructions(map: RawFd) -> [sys::bpf_insn; 6] {
     let load_wide = sys::BPF_LD | sys::BPF_DW | sys::BPF_IMM;
     let set = sys::BPF_ALU64 | sys::BPF_MOV | sys::BPF_K;
     let call = sys::BPF_JMP | sys::BPF_CALL;
+    let load_queue = sys::bpf_insn {
+        off: std::mem::offset_of!(sys::xdp_md, rx_queue_index) as i16,
+        ..instruction(sys::BPF_LDX | sys::BPF_W | sys::BPF_MEM, 2, 1, 0)
+    };
     [
+        load_queue,
         instruction(load_wide, 1, sys::BPF_PSEUDO_MAP_FD, map),
         instruction(0, 0, 0, 0),
-        instruction(set, 2, 0, 0),
         instruction(set, 3, 0, sys::XDP_PASS as i32),
         instruction(call, 0, 0, sys::BPF_FUNC_redirect_map as i32),
         instruction(sys::BPF_JMP | sys::BPF_EXIT, 0, 0, 0),
     ]
 }
 
-/// Sends an interface's frames to `socket`, for as long as the result lives.
-pub(super) fn attach(interface: u32, generic: bool, socket: RawFd) -> Result<OwnedFd> {
+/// Sends the frames of an interface's first queues to `sockets`, for as long as the result lives.
+pub(crate) fn attach(interface: u32, generic: bool, sockets: &[RawFd]) -> Result<OwnedFd> {
     let options = sys::bpf_map_create_opts {
         sz: size_of::<sys::bpf_map_create_opts>() as _,
         ..Default::default()
     };
-    let map = MapHandle::create(MapType::Xskmap, Some("floor"), 4, 4, 1, &options)
+    let queues = sockets.len() as u32;
+    let map = MapHandle::create(MapType::Xskmap, Some("floor"), 4, 4, queues, &options)
         .context("creating the socket map")?;
-    map.update(&0u32.to_ne_bytes(), &socket.to_ne_bytes(), MapFlags::ANY)
-        .context("entering the socket in its map")?;
+    for (queue, socket) in (0..queues).zip(sockets) {
+        map.update(&queue.to_ne_bytes(), &socket.to_ne_bytes(), MapFlags::ANY)
+            .context("entering the socket in its map")?;
+    }
 
     let code = instructions(map.as_fd().as_raw_fd());
     // SAFETY: the strings end in a zero, `code` has the stated length, and the options may be null.

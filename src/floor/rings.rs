@@ -105,9 +105,14 @@ impl Floor {
         let (tx, rx, memory_rings) =
             unsafe { Socket::new(config, &umem, &end.interface.parse()?, 0) }?;
         let (fill, done) = memory_rings.context("the socket has no fill ring")?;
+        // Linux 6.17 and later can send more than 32 frames for each kick in copy mode.
+        const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+        let (fd, budget) = (tx.fd().as_raw_fd(), ptr::from_ref(&tuning.ring_size));
+        // SAFETY: the value has the stated length.
+        unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, budget.cast(), 4) };
         let generic = transport == Transport::Generic;
         let mut floor = Self {
-            _program: super::program::attach(end.index, generic, rx.fd().as_raw_fd())?,
+            _program: super::program::attach(end.index, generic, &[rx.fd().as_raw_fd()])?,
             rx,
             tx,
             fill,

@@ -38,6 +38,7 @@ pub struct UmemBuilder {
     sockets: u32,
     numa_node: Option<u32>,
     huge_pages: bool,
+    misalignment: u16,
 }
 
 /// Memory that is registered with the kernel, ready to be bound.
@@ -92,6 +93,14 @@ impl UmemBuilder {
         self
     }
 
+    /// Makes received packets start this many bytes into a cache line, to measure what that costs.
+    #[cfg(feature = "unstable-internals")]
+    #[doc(hidden)]
+    pub fn misalign(mut self, bytes: u16) -> Self {
+        self.misalignment = bytes;
+        self
+    }
+
     /// Maps, places and registers the memory, in the calling thread's network namespace.
     pub fn build(self) -> Result<Umem, Error> {
         let (sizes, config) = self.checked()?;
@@ -141,6 +150,7 @@ impl UmemBuilder {
             let send_ring = QueueSize::new((frames / 3).next_power_of_two())?;
             let config = UmemConfig::builder()
                 .frame_size(FrameSize::new(FRAME_SIZE as u32)?)
+                .frame_headroom(self.misalignment.into())
                 .fill_queue_size(receive_ring)
                 .comp_queue_size(send_ring)
                 .build()?;
@@ -165,6 +175,7 @@ impl Umem {
             sockets: 1,
             numa_node: None,
             huge_pages: true,
+            misalignment: 0,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::UdpSocket;
+use crate::{QueueHandle, UdpSocket};
 
 /// While on, sends fill the rings and leave out the system call, so that a benchmark can keep the
 /// kernel's work outside its clock. [`UdpSocket::flush`] makes the call.
@@ -26,5 +26,16 @@ pub fn lose_redirects(socket: &UdpSocket, frames: u32) {
         .flat_map(|fast| fast.queues())
     {
         queue.ledger.charge(slot, frames);
+    }
+}
+
+/// Makes the system call that [`hold_kicks`] left out, on one queue. Unlike a flush it leaves the
+/// sent frames for the next call to take back, as a driver does.
+pub fn kick(handle: &QueueHandle) {
+    let fast = handle.socket().engine.fast();
+    for (queue, _) in fast.into_iter().flat_map(|fast| fast.queues()) {
+        if Some(queue.id) == handle.queue() {
+            queue.doorbell.kick();
+        }
     }
 }

@@ -27,7 +27,7 @@ pub(crate) struct Queue {
     state: QueueLock<QueueState>,
     pub(crate) doorbell: Doorbell,
     pub(crate) ledger: Ledger,
-    pub(super) id: u32,
+    pub(crate) id: u32,
     /// A refill found no frames. Readers must keep trying, though the ring stays empty.
     short: AtomicBool,
     /// The interface is gone.

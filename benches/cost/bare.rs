@@ -1,0 +1,36 @@
+//! The least that an echo can do: turn each frame around where it lies.
+
+use anyhow::Result;
+use xudp_umem::Xsk;
+use xudp_workspace::floor::swap_addresses;
+use xudp_workspace::rig::{BATCH, Server, in_turns};
+
+/// With `VERIFIES`, it first checks the headers and both checksums, with xudp's own code.
+pub struct Bare<const VERIFIES: bool>(pub Xsk);
+
+impl<const VERIFIES: bool> Server for Bare<VERIFIES> {
+    fn echo(&mut self, count: usize) -> Result<()> {
+        let xsk = &mut self.0;
+        let is_sound = |frame: &[u8]| {
+            xudp_wire::parse(frame).is_ok_and(|parsed| parsed.verify(frame, false).is_ok())
+        };
+        in_turns(count, |_| {
+            let mut received = 0;
+            while received < BATCH
+                && let Some(mut frame) = xsk.receive()
+            {
+                received += 1;
+                if !VERIFIES || is_sound(frame.bytes()) {
+                    swap_addresses(frame.bytes_mut());
+                    let _ = xsk.transmit(frame);
+                }
+            }
+            xsk.commit();
+            Ok(received)
+        })
+    }
+
+    fn kick(&mut self) {
+        self.0.doorbell().kick();
+    }
+}

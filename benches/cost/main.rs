@@ -1,0 +1,303 @@
+//! What echoing one datagram costs a core, on real rings, with the kernel's work outside the clock.
+//!
+//! [`rig`] tells how. Every contender has rings and memory of the same kind and size, meets them
+//! in the same state, and has each of its replies checked. `cost/time` leaves out callgrind.
+
+mod bare;
+mod instructions;
+mod ours;
+mod smol;
+
+use std::env;
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use xudp_testbed::{allowed_cpus, pin_to_cpu, privileged};
+use xudp_umem::Umem;
+use xudp_wire::checksum;
+use xudp_workspace::bench::{self, Copies, Limit, Report, Rounds};
+use xudp_workspace::rig::{self, BATCH, BURST, Stand, Traffic};
+
+use bare::Bare;
+use ours::{Calls, Xudp};
+use smol::Smoltcp;
+
+const ROUNDS: usize = 18;
+/// 10 GbE delivers a frame of 64 bytes this often.
+const BUDGET_NANOS: f64 = 67.2;
+
+const SMALL: Traffic = Traffic { size: 18, flows: 1 };
+const LARGE: Traffic = Traffic {
+    size: 1400,
+    flows: 1,
+};
+/// No two datagrams in a row have the same sender.
+const MIXED: Traffic = Traffic {
+    size: 18,
+    flows: 256,
+};
+const TRAFFIC: [Traffic; 3] = [SMALL, LARGE, MIXED];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Bare,
+    BareVerifying,
+    Xudp(Calls),
+    /// With this many datagrams in its buffers at once.
+    Smoltcp(usize),
+}
+
+const ZERO_COPY: Kind = Kind::Xudp(Calls::ZeroCopy);
+const PLAIN: Kind = Kind::Xudp(Calls::Plain);
+/// Which is fastest depends on size and machine. Targets are held against that one.
+const SMOLTCP: [Kind; 3] = [Kind::Smoltcp(1), Kind::Smoltcp(8), Kind::Smoltcp(BATCH)];
+const KINDS: [Kind; 8] = [
+    Kind::BareVerifying,
+    Kind::Bare,
+    ZERO_COPY,
+    Kind::Xudp(Calls::Copying),
+    PLAIN,
+    SMOLTCP[0],
+    SMOLTCP[1],
+    SMOLTCP[2],
+];
+
+impl Kind {
+    fn name(self) -> String {
+        match self {
+            Self::Bare => "bare loop, only swapping addresses".into(),
+            Self::BareVerifying => "bare loop, verifying checksums".into(),
+            Self::Xudp(Calls::ZeroCopy) => "xudp zero-copy batch".into(),
+            Self::Xudp(Calls::Copying) => "xudp recv_batch and send_batch".into(),
+            Self::Xudp(Calls::Plain) => "xudp recv_from and send_to".into(),
+            Self::Smoltcp(depth) => format!("smoltcp, {depth} at a time"),
+        }
+    }
+
+    fn open(self, queues: u32) -> Result<Stand> {
+        let memory = &Umem::builder();
+        match self {
+            Self::Bare => Stand::on_rings(queues, memory, |_, xsk| Ok(Bare::<false>(xsk))),
+            Self::BareVerifying => Stand::on_rings(queues, memory, |_, xsk| Ok(Bare::<true>(xsk))),
+            Self::Xudp(calls) => Stand::new(queues, |pair| Xudp::open(pair, calls)),
+            Self::Smoltcp(depth) => {
+                Stand::on_rings(queues, memory, |pair, xsk| Smoltcp::new(pair, xsk, depth))
+            }
+        }
+        .with_context(|| self.name())
+    }
+}
+
+/// The number of a case. Cases go by traffic, and then by kind.
+fn case(kind: Kind, traffic: Traffic) -> usize {
+    let kind = KINDS.iter().position(|&known| known == kind);
+    let traffic = TRAFFIC.iter().position(|&known| known == traffic);
+    traffic.expect("listed") * KINDS.len() + kind.expect("listed")
+}
+
+const CASES: usize = KINDS.len() * TRAFFIC.len();
+
+fn main() -> Result<()> {
+    if env::args().any(|word| word == instructions::ARGUMENT) {
+        return run_under_callgrind();
+    }
+    if !bench::selected("cost") {
+        return Ok(());
+    }
+    let cpus = allowed_cpus()?;
+    let path = format!(
+        "AF_XDP rings on veth, the kernel's work outside the clock; bursts of {BURST}, batches of {BATCH}"
+    );
+    let mut report = Report::new("cost", path);
+    let echo = privileged().then(|| time_echoes(cpus[0])).transpose()?;
+    if let Some(rounds) = &echo {
+        let counts = match env::args().any(|word| word == "cost/time") {
+            true => Err(anyhow::anyhow!("left out by the filter")),
+            false => instructions::count(CASES),
+        };
+        report.detail("echo", print_echoes(rounds, counts));
+    }
+    add_echo_targets(&mut report, echo.as_ref());
+    add_checksum_target(&mut report)?;
+    add_scaling_target(&mut report, &cpus)?;
+    Ok(report.finish()?)
+}
+
+fn time_echoes(cpu: usize) -> Result<Rounds<f64>> {
+    let stands = bench::side_by_side(KINDS, |kind| Copies::open(|| kind.open(1)));
+    let mut stands: Vec<_> = stands.into_iter().collect::<Result<_>>()?;
+    // Only now, so that the library's own threads are not pinned with this one.
+    pin_to_cpu(cpu)?;
+    let mut calls = 0;
+    let rounds = bench::interleave(CASES, ROUNDS, |case| {
+        let (kind, round) = (case % KINDS.len(), calls / CASES);
+        calls += 1;
+        let nanos = stands[kind]
+            .for_round(round)
+            .measure(TRAFFIC[case / KINDS.len()], rig::nanos_each);
+        nanos.with_context(|| KINDS[kind].name())
+    })?;
+    stands
+        .iter()
+        .flat_map(Copies::iter)
+        .try_for_each(Stand::check)?;
+    bench::side_by_side(stands, drop);
+    Ok(rounds)
+}
+
+fn run_under_callgrind() -> Result<()> {
+    let stands: Result<Vec<Stand>> = KINDS.iter().map(|kind| kind.open(1)).collect();
+    let mut stands = stands?;
+    for traffic in TRAFFIC {
+        for stand in &mut stands {
+            stand.measure(traffic, instructions::clock)?;
+        }
+    }
+    stands.iter().try_for_each(Stand::check)
+}
+
+fn print_echoes(rounds: &Rounds<f64>, counts: Result<Vec<f64>>) -> Value {
+    let mut rows = Vec::new();
+    for traffic in TRAFFIC {
+        let Traffic { size, flows } = traffic;
+        let title = format!(
+            "{size} B from {flows} port{}",
+            if flows > 1 { "s" } else { "" }
+        );
+        println!("\n{title:36}       ns  of {BUDGET_NANOS} ns  instructions");
+        for kind in KINDS {
+            let (name, case) = (kind.name(), case(kind, traffic));
+            let nanos = rounds.median(case, |&nanos| nanos);
+            let count = counts.as_ref().ok().map(|counts| counts[case]);
+            let count_text = count.map_or("-".into(), |count| format!("{count:.0}"));
+            let share = 100.0 * nanos / BUDGET_NANOS;
+            println!("  {name:34}  {nanos:7.1}  {share:9.0}%  {count_text:>12}");
+            rows.push(json!({
+                "name": name, "size": size, "flows": flows, "nanos": nanos, "instructions": count,
+            }));
+        }
+    }
+    println!("\nAt 10 Gbit/s, 18 B come every {BUDGET_NANOS} ns and 1400 B every 1172.8 ns.");
+    match counts {
+        Ok(_) => println!("Instructions are callgrind's, whose CPU has no AVX-512."),
+        Err(why) => println!("No instruction counts: {why:#}"),
+    }
+    rows.into()
+}
+
+fn add_echo_targets(report: &mut Report, rounds: Option<&Rounds<f64>>) {
+    use Limit::{AtLeast, AtMost};
+    let ratio = |kind, peer, traffic| {
+        Some(rounds?.median_ratio(case(kind, traffic), case(peer, traffic), |&nanos| nanos))
+    };
+    let faster_than_smoltcp = |kind, traffic| {
+        let ratios = SMOLTCP
+            .iter()
+            .filter_map(|&peer| ratio(peer, kind, traffic));
+        ratios.min_by(f64::total_cmp)
+    };
+    for (name, figure, limit) in [
+        (
+            "zero-copy batch, speed against smoltcp, 18 B",
+            faster_than_smoltcp(ZERO_COPY, SMALL),
+            AtLeast(4.0),
+        ),
+        (
+            "zero-copy batch, speed against smoltcp, 1400 B",
+            faster_than_smoltcp(ZERO_COPY, LARGE),
+            AtLeast(4.0),
+        ),
+        (
+            "zero-copy batch, time against a loop that only swaps addresses, 18 B",
+            ratio(ZERO_COPY, Kind::Bare, SMALL),
+            AtMost(2.0),
+        ),
+        (
+            "zero-copy batch, time against that loop verifying checksums, 18 B",
+            ratio(ZERO_COPY, Kind::BareVerifying, SMALL),
+            AtMost(2.0),
+        ),
+        (
+            "recv_from and send_to, speed against smoltcp, 18 B",
+            faster_than_smoltcp(PLAIN, SMALL),
+            AtLeast(1.5),
+        ),
+    ] {
+        match figure {
+            Some(figure) => report.target(name, figure, limit, "×"),
+            None => report.not_measurable(name, "it needs root", limit, "×"),
+        }
+    }
+}
+
+fn add_checksum_target(report: &mut Report) -> Result<()> {
+    const CALLS: u32 = 20_000;
+    #[repr(align(64))]
+    struct Frame([u8; 1442]);
+    fn time(payload: &[u8], checksum: impl Fn(&[u8]) -> [u8; 2]) -> f64 {
+        let start = Instant::now();
+        for _ in 0..CALLS {
+            black_box(checksum(black_box(payload)));
+        }
+        start.elapsed().as_nanos() as f64 / f64::from(CALLS)
+    }
+    let frame = Frame(std::array::from_fn(|at| (at * 7) as u8));
+    // As far off a cache line as a real payload.
+    let payload = &frame.0[42..];
+    let ours = |bytes: &[u8]| (!checksum::sum(bytes).fold()).to_ne_bytes();
+    anyhow::ensure!(ours(payload) == internet_checksum::checksum(payload));
+    let rounds = bench::interleave(2, 4 * ROUNDS, |contender| {
+        anyhow::Ok(match contender {
+            0 => time(payload, ours),
+            _ => time(payload, internet_checksum::checksum),
+        })
+    })?;
+    let [ours, theirs] = [0, 1].map(|contender| rounds.median(contender, |&nanos| nanos));
+    let code = checksum::implementation();
+    println!(
+        "\nChecksum of 1400 B in the cache: xudp ({code}) {ours:.1} ns, internet-checksum {theirs:.1} ns"
+    );
+    let figures = json!({"code": code, "xudp_nanos": ours, "internet_checksum_nanos": theirs});
+    report.detail("checksum", figures);
+    let name = "checksum of 1400 B, speed against internet-checksum";
+    let ratio = rounds.median_ratio(1, 0, |&nanos| nanos);
+    report.target(name, ratio, Limit::AtLeast(5.0), "×");
+    Ok(())
+}
+
+fn add_scaling_target(report: &mut Report, cpus: &[usize]) -> Result<()> {
+    let name = "two queues on two cores, rate against one";
+    let limit = Limit::AtLeast(1.85);
+    let (true, &[first, second, ..]) = (privileged(), cpus) else {
+        report.not_measurable(name, "it needs root and two CPUs", limit, "×");
+        return Ok(());
+    };
+    // The bare loop shares nothing between its queues, so it shows what the machine allows.
+    let kinds = [ZERO_COPY, Kind::Bare];
+    let mut stands = [kinds[0].open(2)?, kinds[1].open(2)?];
+    let rounds = bench::interleave(4, 2 * ROUNDS, |case| {
+        let stand = &mut stands[case / 2];
+        match case % 2 {
+            0 => Ok(stand
+                .rate(SMALL, &[first])?
+                .midpoint(stand.rate(SMALL, &[second])?)),
+            _ => stand.rate(SMALL, &[first, second]),
+        }
+    })?;
+    stands.iter().try_for_each(Stand::check)?;
+    let mut rows = Vec::new();
+    for (kind, case) in kinds.into_iter().zip([0, 2]) {
+        let [one, two] = [case, case + 1].map(|case| rounds.median(case, |&rate| rate));
+        let (name, ratio) = (
+            kind.name(),
+            rounds.median_ratio(case + 1, case, |&rate| rate),
+        );
+        println!("{name}: {one:.1} Mpps on one core, {two:.1} on two, {ratio:.2}×");
+        rows.push(json!({"name": name, "one_core_mpps": one, "two_cores_mpps": two}));
+    }
+    report.detail("scaling", rows);
+    report.target(name, rounds.median_ratio(1, 0, |&rate| rate), limit, "×");
+    Ok(())
+}

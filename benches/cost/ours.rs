@@ -1,0 +1,108 @@
+//! Echo servers on xudp's public API.
+
+use std::io::IoSliceMut;
+
+use anyhow::{Result, ensure};
+use xudp::{Counter, Datagram, Message, Mode, QueueHandle, RecvMeta, UdpSocket, Wait, internals};
+use xudp_testbed::Pair;
+use xudp_workspace::rig::{BATCH, PATIENCE, PORT, Server, in_turns};
+
+const BUFFER: usize = 1536;
+
+/// The calls that a server makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Calls {
+    /// `recv_datagrams` and `send_datagrams`.
+    ZeroCopy,
+    /// `recv_batch` and `send_batch`.
+    Copying,
+    /// The socket's own `recv_from` and `send_to`.
+    Plain,
+}
+
+pub struct Xudp {
+    calls: Calls,
+    handle: QueueHandle,
+    batch: Vec<Datagram>,
+    buffers: Vec<[u8; BUFFER]>,
+    meta: [RecvMeta; BATCH],
+}
+
+impl Xudp {
+    /// One for each queue.
+    pub fn open(pair: &Pair, calls: Calls) -> Result<Vec<Self>> {
+        let builder = UdpSocket::builder().mode(Mode::Required).wait(Wait::Spin);
+        let socket = pair.a.run(|| builder.bind((pair.a.v4, PORT)))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
+        // Room for a whole burst each way.
+        socket.set_recv_buffer_size(1 << 20)?;
+        socket.set_send_buffer_size(1 << 20)?;
+        internals::hold_kicks(&socket, true);
+        let server = |handle| Self {
+            calls,
+            handle,
+            batch: Vec::with_capacity(BATCH),
+            buffers: vec![[0; BUFFER]; BATCH],
+            meta: [RecvMeta::default(); BATCH],
+        };
+        Ok(socket.split().into_iter().map(server).collect())
+    }
+
+    #[inline(never)]
+    fn zero_copy(&mut self, count: usize) -> Result<()> {
+        in_turns(count, |_| {
+            let received = self.handle.recv_datagrams(&mut self.batch, BATCH)?;
+            self.handle.send_datagrams(&mut self.batch)?;
+            Ok(received)
+        })
+    }
+
+    #[inline(never)]
+    fn copying(&mut self, count: usize) -> Result<()> {
+        in_turns(count, |_| {
+            let mut buffers = self.buffers.iter_mut();
+            let mut slices: [_; BATCH] = std::array::from_fn(|_| {
+                IoSliceMut::new(buffers.next().map_or(&mut [], |buffer| buffer))
+            });
+            let received = self.handle.recv_batch(&mut slices, &mut self.meta)?;
+            let replies: [_; BATCH] = std::array::from_fn(|at| {
+                Message::reply(&slices[at][..self.meta[at].len()], &self.meta[at])
+            });
+            self.handle.send_batch(&replies[..received])?;
+            Ok(received)
+        })
+    }
+
+    #[inline(never)]
+    fn plain(&mut self, count: usize) -> Result<()> {
+        let (socket, buffer) = (self.handle.socket(), &mut self.buffers[0]);
+        for _ in 0..count {
+            let (len, peer) = socket.recv_from(buffer)?;
+            socket.send_to(&buffer[..len], peer)?;
+        }
+        Ok(())
+    }
+}
+
+impl Server for Xudp {
+    fn echo(&mut self, count: usize) -> Result<()> {
+        match self.calls {
+            Calls::ZeroCopy => self.zero_copy(count),
+            Calls::Copying => self.copying(count),
+            Calls::Plain => self.plain(count),
+        }
+    }
+
+    fn kick(&mut self) {
+        internals::kick(&self.handle);
+    }
+
+    fn check(&self) -> Result<()> {
+        let stats = self.handle.socket().stats();
+        let is_fast = |counter| matches!(counter, Counter::ReceivedFast | Counter::SentFast);
+        let all_fast = (stats.iter()).all(|(counter, count)| (count > 0) == is_fast(counter));
+        ensure!(all_fast, "datagrams left the fast path: {stats}");
+        Ok(())
+    }
+}
