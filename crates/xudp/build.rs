@@ -1,11 +1,16 @@
-//! Defines `cfg(xdp)`: the `xdp` feature is on and the target can run AF_XDP.
+//! Defines `cfg(linux)`: Linux's own socket calls are used; and `cfg(xdp)`: so is AF_XDP.
 
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(xdp)");
+    // Lets the tests run the other systems' code on Linux.
+    const PORTABLE: &str = "XUDP_TEST_PORTABLE";
+    println!("cargo::rerun-if-env-changed={PORTABLE}");
+    println!("cargo::rustc-check-cfg=cfg(linux, xdp)");
+    let is_set = |key: &str| std::env::var_os(key).is_some();
     let target = |key: &str| std::env::var(format!("CARGO_CFG_TARGET_{key}")).unwrap_or_default();
-    let wanted = std::env::var_os("CARGO_FEATURE_XDP").is_some();
-    if wanted && target("OS") == "linux" && target("POINTER_WIDTH") == "64" {
-        println!("cargo::rustc-cfg=xdp");
+    if target("OS") == "linux" && !is_set(PORTABLE) {
+        println!("cargo::rustc-cfg=linux");
+        if is_set("CARGO_FEATURE_XDP") && target("POINTER_WIDTH") == "64" {
+            println!("cargo::rustc-cfg=xdp");
+        }
     }
 }

@@ -34,6 +34,7 @@ pub const TEST: &[&str] = &[
     "socat",
     "sockperf",
     "strace",
+    "tshark",
 ];
 
 /// To unpack the lab's kernels, and for its guest to load their modules.

@@ -40,6 +40,17 @@ pub struct Census {
     pub held: i64,
 }
 
+/// Which way a frame went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the kernel.
+    Received,
+    /// To the kernel.
+    Sent,
+}
+
+type Tap = Box<dyn FnMut(Direction, &[u8]) + Send + Sync>;
+
 /// Puts up to `count` free frames in the fill ring.
 ///
 /// # Safety
@@ -65,6 +76,7 @@ pub(crate) struct Circuit {
     send_reserve: u32,
     busy_batch: u32,
     promotion: Promotion,
+    pub tap: Option<Tap>,
 }
 
 impl Circuit {
@@ -92,6 +104,7 @@ impl Circuit {
             receive_target,
             send_reserve,
             busy_batch,
+            tap: None,
             promotion: Promotion::new(if copies { IDLE_BATCH } else { 0 }),
         }
     }
@@ -125,6 +138,9 @@ impl Circuit {
     pub fn ready(&mut self) -> u32 {
         let known = self.rx.known();
         self.rx.refresh();
+        if self.tap.is_some() {
+            self.show_received(known);
+        }
         // A lone packet is read at once, and earlier ones are on their way already.
         for ahead in known.max(1)..PREFETCH_AHEAD.min(self.rx.known()) {
             self.prefetch(ahead);
@@ -210,6 +226,9 @@ impl Circuit {
     /// frames were lent.
     #[inline]
     pub fn commit(&mut self) -> bool {
+        if self.tap.is_some() {
+            self.show_sent();
+        }
         self.tx.publish();
         self.rx.publish();
         self.receive_target - self.receiving() >= self.busy_batch && self.refill()
@@ -252,6 +271,27 @@ impl Circuit {
         self.fill.position() != before
     }
 
+    /// Shows the tap the descriptors behind the first `shown`.
+    #[cold]
+    fn show_received(&mut self, shown: u32) {
+        let fresh = (shown..).map_while(|ahead| self.rx.peek(ahead));
+        // SAFETY: the kernel has given these frames up, and they are not handed out yet.
+        unsafe { show(&mut self.tap, &self.pool, Direction::Received, fresh) };
+    }
+
+    #[cold]
+    fn show_sent(&mut self) {
+        // SAFETY: the application has given these frames up, and the kernel has not seen them yet.
+        unsafe {
+            show(
+                &mut self.tap,
+                &self.pool,
+                Direction::Sent,
+                self.tx.unpublished(),
+            )
+        };
+    }
+
     pub fn census(&mut self) -> Census {
         self.collect();
         Census {
@@ -261,6 +301,23 @@ impl Circuit {
             sending: self.sending(),
             held: self.pool.out(),
         }
+    }
+}
+
+/// # Safety
+/// Each descriptor lies in the pool's arena, and nobody writes its frame meanwhile.
+unsafe fn show(
+    tap: &mut Option<Tap>,
+    pool: &Pool,
+    direction: Direction,
+    descriptors: impl Iterator<Item = Descriptor>,
+) {
+    let Some(tap) = tap else { return };
+    for Descriptor { address, len, .. } in descriptors {
+        // SAFETY: by the caller's promise.
+        tap(direction, unsafe {
+            std::slice::from_raw_parts(pool.address(address), len as usize)
+        });
     }
 }
 

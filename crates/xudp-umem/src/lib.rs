@@ -58,7 +58,7 @@ mod ring;
 mod umem;
 mod xsk;
 
-pub use circuit::Census;
+pub use circuit::{Census, Direction};
 pub use doorbell::{Doorbell, Kick};
 pub use error::{Error, Step};
 pub use frame::Frame;

@@ -151,6 +151,15 @@ impl<T> Producer<T> {
     }
 }
 
+impl Producer<Descriptor> {
+    /// What was pushed since the last `publish`.
+    pub fn unpublished(&self) -> impl Iterator<Item = Descriptor> + '_ {
+        // SAFETY: we wrote these entries, and the consumer never writes any.
+        (0..self.next.wrapping_sub(self.published))
+            .map(|ahead| unsafe { self.ring.entry(self.published.wrapping_add(ahead)).read() })
+    }
+}
+
 impl Producer<u64> {
     /// Replaces an entry that the consumer may be reading, and returns the old one.
     ///

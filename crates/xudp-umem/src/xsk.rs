@@ -1,7 +1,7 @@
 //! A bound socket's rings.
 
 use crate::circuit::Circuit;
-use crate::{Census, Doorbell, Frame};
+use crate::{Census, Direction, Doorbell, Frame};
 
 /// An AF_XDP socket's frames and rings, bound to one queue.
 ///
@@ -141,6 +141,12 @@ impl Xsk {
     /// Counts the frames.
     pub fn census(&mut self) -> Census {
         self.circuit.census()
+    }
+
+    /// Shows `tap` every frame from now on: a received one before it is handed out, and a
+    /// transmitted one at its [`commit`](Self::commit). Without a tap, a batch costs one branch.
+    pub fn set_tap(&mut self, tap: impl FnMut(Direction, &[u8]) + Send + Sync + 'static) {
+        self.circuit.tap = Some(Box::new(tap));
     }
 
     /// Calls `hook` with the [tag](Frame::set_tag) of each of this socket's frames that the

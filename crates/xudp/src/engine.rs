@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use crate::envelope::{Envelope, Target};
 #[cfg(xdp)]
@@ -13,6 +13,7 @@ use crate::settings::Settings;
 #[cfg(not(xdp))]
 use crate::sink::Sink as Receiver;
 use crate::sink::{ManyBuffers, ManyOwned, OneBuffer};
+use crate::stats_handle::LastStats;
 use crate::twin::{self, Twin};
 use crate::{
     BatchError, Counter, Datagram, Flags, Message, Mode, Path, Reason, ReasonKind, RecvMeta,
@@ -36,6 +37,16 @@ pub(crate) struct Engine {
     declined: Path,
     /// Keeps an option's way to the twin and then to the fast path in one piece.
     configuring: Mutex<()>,
+    /// Set once there is a stats handle.
+    pub last_stats: OnceLock<LastStats>,
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if let Some(last) = self.last_stats.get() {
+            *lock(last) = self.stats();
+        }
+    }
 }
 
 /// Returns from the method with the fast path's answer, if there is a fast path.
@@ -76,6 +87,7 @@ impl Engine {
             twin,
             declined,
             configuring: Mutex::new(()),
+            last_stats: OnceLock::new(),
         })
     }
 

@@ -35,7 +35,8 @@
 //! | [`wait`](Builder::wait) | `XUDP_WAIT` | `adaptive` (default), `spin`, `sleep` |
 //! | [`firewall`](Builder::firewall) | `XUDP_FIREWALL` | `respect` (default), `bypass` |
 //!
-//! The builder wins over the environment.
+//! The builder wins over the environment. `XUDP_PCAP=FILE` records the fast path's frames, up to
+//! `XUDP_PCAP_MIB` mebibytes (256 by default).
 
 // Without AF_XDP, the parts of the shared types that only the fast path uses lie idle.
 #![cfg_attr(not(xdp), allow(dead_code))]
@@ -61,13 +62,14 @@ pub mod internals;
 mod multicast;
 mod options;
 mod path;
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 mod readiness;
 mod reason;
 mod settings;
 mod sink;
 mod socket;
 mod stats;
+mod stats_handle;
 mod syscalls;
 mod twin;
 
@@ -82,6 +84,7 @@ pub use reason::{Reason, ReasonKind};
 pub use settings::{Firewall, Mode, Queues, Wait};
 pub use socket::UdpSocket;
 pub use stats::{Counter, Stats};
+pub use stats_handle::StatsHandle;
 pub use syscalls::{Flags, recvfrom, sendto};
 /// Switches the timing of xudp's stages on, and adds the application's own.
 #[cfg(feature = "timing")]

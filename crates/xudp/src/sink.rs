@@ -1,10 +1,9 @@
 //! Where received datagrams go: the shapes of the receive calls.
 
-use std::cell::RefCell;
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 
-use crate::twin::{Arrival, Twin};
+use crate::twin::{self, Arrival, Twin};
 use crate::{Datagram, Flags, RecvMeta};
 
 /// A receive call's destination, as the twin fills it.
@@ -69,24 +68,18 @@ impl Sink for Option<Datagram> {
         flags: Flags,
         mut note: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        const LARGEST: usize = 1 << 16;
-        thread_local!(static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        // Taken out for the call, and made afresh if the thread is ending.
-        let mut scratch = SCRATCH.try_with(RefCell::take).unwrap_or_default();
-        scratch.resize(LARGEST, 0);
-        let mut meta = RecvMeta::default();
-        let outcome = twin.receive(&mut [IoSliceMut::new(&mut scratch)], flags, |arrival| {
-            note(arrival);
-            meta = arrival.meta;
-        });
-        if outcome.is_ok() {
+        twin::with_scratch(|scratch| {
+            let mut meta = RecvMeta::default();
+            twin.receive(&mut [IoSliceMut::new(scratch)], flags, |arrival| {
+                note(arrival);
+                meta = arrival.meta;
+            })?;
             *self = Some(Datagram::on_heap(
                 scratch[..meta.len].to_vec(),
                 meta.envelope,
             ));
-        }
-        let _ = SCRATCH.try_with(|kept| kept.replace(scratch));
-        outcome
+            Ok(())
+        })
     }
 }
 

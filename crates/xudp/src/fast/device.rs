@@ -91,7 +91,8 @@ impl Device {
             placements,
             memory_limit,
         } = parts;
-        let queue = |(id, xsk)| {
+        let queue = |(id, mut xsk)| {
+            super::capture::tap(&mut xsk, link.mac.unwrap_or_default());
             Some(Arc::new(Queue::new(
                 id,
                 xsk,

@@ -16,6 +16,7 @@
 mod attaching;
 mod attention;
 mod attribution;
+mod capture;
 mod courier;
 mod device;
 mod fork;

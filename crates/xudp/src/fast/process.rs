@@ -15,6 +15,7 @@ pub(super) fn flush_at_exit() {
     static ONCE: Once = Once::new();
     extern "C" fn at_exit() {
         super::network::flush_all();
+        super::capture::finish();
     }
     // SAFETY: the function lives as long as the program. The call only fails for want of memory.
     ONCE.call_once(|| unsafe {

@@ -3,6 +3,7 @@
 //! It reserves the port, checks and stores the options, joins groups, hears ICMP errors, and
 //! carries whatever the fast path declines. All that differs between systems is under `system`.
 
+use std::cell::Cell;
 use std::io::{self, IoSliceMut};
 use std::net::{self, IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -16,11 +17,22 @@ use crate::multicast::{MembershipChange, Via};
 use crate::stats::SharedStats;
 use crate::{Counter, Flags, Message, RecvMeta, Stats, lock};
 
-#[cfg(target_os = "linux")]
-#[path = "linux/mod.rs"]
+#[cfg_attr(linux, path = "linux/mod.rs")]
+#[cfg_attr(not(linux), path = "portable.rs")]
 pub(crate) mod system;
 
 pub(crate) use system::{cpus_near, monotonic_nanos, pin_thread, set_reuse_port, would_block};
+
+/// Lends `read` a buffer that holds any datagram.
+pub(crate) fn with_scratch<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+    thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    // Taken out for the call, and made afresh if it is in use or the thread is ending.
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    scratch.resize(1 << 16, 0);
+    let outcome = read(&mut scratch);
+    let _ = SCRATCH.try_with(|kept| kept.set(scratch));
+    outcome
+}
 
 /// A datagram from the twin, with what tells why it came that way.
 #[derive(Default)]
@@ -237,7 +249,7 @@ impl Twin {
         flags: Flags,
         mut each: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        system::receive(&self.socket(), buffers, flags, |arrival| {
+        system::receive(self, buffers, flags, |arrival| {
             probe!(KERNEL_SOCKET);
             probe!(STACK_TO_PICK_UP since Some(arrival.meta.envelope.stamp).filter(|&nanos| nanos != 0));
             each(arrival);

@@ -4,6 +4,7 @@
 
 mod batches;
 mod budgets;
+mod capture;
 mod echo;
 mod opening;
 mod queues;
@@ -55,6 +56,36 @@ fn assert_frames_conserved(end: &End, held: usize) {
         frames.total(),
         "{frames:?}"
     );
+}
+
+/// Runs a test again in a process of its own, for what is global to a process, and returns what it
+/// printed and logged. In that process it returns `None`.
+fn rerun(test: &str, prepare: impl FnOnce(&mut std::process::Command)) -> Option<String> {
+    const MARK: &str = "XUDP_TEST_CHILD";
+    struct Logger;
+    impl log::Log for Logger {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record) {
+            println!("{} {}", record.level(), record.args());
+        }
+        fn flush(&self) {}
+    }
+    if std::env::var_os(MARK).is_some() {
+        log::set_logger(&Logger).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+        return None;
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    prepare(child.args(["--nocapture", "--exact", test]).env(MARK, "1"));
+    let output = child.output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(
+        output.status.success() && said.contains("1 passed"),
+        "{said}"
+    );
+    Some(said)
 }
 
 fn pattern(len: usize) -> Vec<u8> {

@@ -1,7 +1,6 @@
 //! Opening and releasing interfaces, and what is said when that fails.
 
 use std::io::ErrorKind;
-use std::process::Command;
 
 use rustix::thread::{CapabilitySet as Cap, CapabilitySets, set_capabilities};
 use xudp::{Counter, Reason, ReasonKind, Transport};
@@ -32,27 +31,6 @@ fn keep_only(capabilities: Cap) {
         },
     )
     .unwrap();
-}
-
-/// Runs one test of this file in a process of its own, for what is global to a process.
-fn in_own_process(test: &str, prepare: impl FnOnce(&mut Command)) -> bool {
-    const MARK: &str = "XUDP_TEST_CHILD";
-    if std::env::var_os(MARK).is_some() {
-        return true;
-    }
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    prepare(
-        child
-            .args(["--exact", &format!("opening::{test}")])
-            .env(MARK, "1"),
-    );
-    let output = child.output().unwrap();
-    let said = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        output.status.success() && said.contains("1 passed"),
-        "{said}"
-    );
-    false
 }
 
 #[test]
@@ -165,25 +143,15 @@ fn a_driver_that_refuses_native_xdp_gets_generic() {
 #[test]
 fn without_privileges_auto_works_and_warns_once_and_required_names_the_capability() {
     require_privileges!();
-    static WARNINGS: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
-    struct Logger;
-    impl log::Log for Logger {
-        fn enabled(&self, _: &log::Metadata) -> bool {
-            true
-        }
-        fn log(&self, record: &log::Record) {
-            WARNINGS.lock().unwrap().push(record.args().to_string());
-        }
-        fn flush(&self) {}
-    }
-    if !in_own_process(
-        "without_privileges_auto_works_and_warns_once_and_required_names_the_capability",
+    if let Some(said) = rerun(
+        "opening::without_privileges_auto_works_and_warns_once_and_required_names_the_capability",
         |_| {},
     ) {
-        return;
+        return assert!(
+            said.matches("WARN").count() == 1 && said.contains("CAP_BPF"),
+            "{said}"
+        );
     }
-    log::set_logger(&Logger).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
     let pair = Pair::builder().veth().build().unwrap();
     let peer = kernel(&pair.b);
     pair.a.run(|| {
@@ -207,21 +175,18 @@ fn without_privileges_auto_works_and_warns_once_and_required_names_the_capabilit
             assert_eq!(socket.stats().get(Counter::SentFastPathOff), 1);
         }
     });
-    let warnings = WARNINGS.lock().unwrap();
-    assert!(
-        warnings.len() == 1 && warnings[0].contains("CAP_BPF"),
-        "{warnings:?}"
-    );
 }
 
 #[test]
 fn three_capabilities_suffice_and_a_low_lock_limit_is_named() {
     use nix::sys::resource::{Resource, setrlimit};
     require_privileges!();
-    if !in_own_process(
-        "three_capabilities_suffice_and_a_low_lock_limit_is_named",
+    if rerun(
+        "opening::three_capabilities_suffice_and_a_low_lock_limit_is_named",
         |_| {},
-    ) {
+    )
+    .is_some()
+    {
         return;
     }
     let pair = Pair::builder().veth().build().unwrap();
@@ -258,10 +223,12 @@ fn the_builder_wins_over_the_environment_whose_faults_are_named() {
         ("XUDP_QUEUES", "3-1"),
         ("XUDP_FIREWALL", ""),
     ];
-    if !in_own_process(
-        "the_builder_wins_over_the_environment_whose_faults_are_named",
+    if rerun(
+        "opening::the_builder_wins_over_the_environment_whose_faults_are_named",
         |child| _ = child.envs(variables),
-    ) {
+    )
+    .is_some()
+    {
         return;
     }
     let complaint = |builder: Builder| builder.bind("127.0.0.1:0").unwrap_err().to_string();

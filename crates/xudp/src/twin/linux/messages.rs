@@ -9,7 +9,6 @@ use std::os::fd::AsRawFd;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int, c_long};
 use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 use nix::time::ClockId;
-use socket2::Socket;
 use xudp_wire::Endpoint;
 
 use super::options::{FRAGMENT_SIZE_V4, FRAGMENT_SIZE_V6};
@@ -29,7 +28,7 @@ struct Notes {
 }
 
 pub(crate) fn receive(
-    socket: &Socket,
+    twin: &Twin,
     buffers: &mut [IoSliceMut<'_>],
     flags: Flags,
     mut each: impl FnMut(&Arrival),
@@ -62,7 +61,7 @@ pub(crate) fn receive(
     // stated lengths, which nothing else uses until the call returns.
     let received = unsafe {
         libc::recvmmsg(
-            socket.as_raw_fd(),
+            twin.std().as_raw_fd(),
             headers.as_mut_ptr().cast(),
             count as _,
             raw_flags as _,
