@@ -49,6 +49,16 @@ pub fn run() -> Result<()> {
         cargo::strict(&["clippy", "--package", "xudp", "--no-default-features"])
             .args(DENY_WARNINGS),
     )?;
+    // What other systems get, run on this one.
+    let mut portable = cargo::strict(&[
+        "test",
+        "--package",
+        "xudp",
+        "--no-default-features",
+        "--test",
+        "loopback",
+    ]);
+    step(portable.env("XUDP_TEST_PORTABLE", "1"))?;
     // Libraries only: the `xudp` command's page would overwrite the `xudp` crate's.
     step(
         cargo::strict(&["doc", "--no-deps", "--lib"])
@@ -76,7 +86,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn step(command: &mut Command) -> Result<()> {
+pub fn step(command: &mut Command) -> Result<()> {
     announce(describe(command));
     let start = Instant::now();
     command.run()?;

@@ -4,6 +4,7 @@ mod cargo;
 mod checks;
 mod demo;
 mod lab;
+mod package;
 mod packages;
 mod privileges;
 mod process;
@@ -22,6 +23,7 @@ Usage: cargo xtask COMMAND
   lab [BOOT...]    Run tests in a QEMU guest with zero-copy NICs and two NUMA nodes
   lab [--kernel new|old] [--nic igb|virtio] [--limit SECONDS] -- PROGRAM [ARGS...]
                    Run one program in that guest, and exit as it does
+  package          Check `cargo package`, and `cargo add` and `cargo install` from git
   setup            Only install what building and testing need
 
 Each installs missing Debian or Ubuntu packages, and says so first. Builds run as you; sudo is
@@ -43,6 +45,7 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         (Some("demo"), _) => demo::run(rest)?,
         (Some("test"), []) => checks::run()?,
         (Some("lab"), _) => return lab::run(rest),
+        (Some("package"), []) => package::run()?,
         (Some("setup"), []) => checks::set_up()?,
         (Some(privileges::RUNNER_COMMAND), [_, ..]) => return privileges::run_as_root(rest),
         (Some("help" | "--help" | "-h"), _) => println!("{USAGE}"),

@@ -3,9 +3,10 @@
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 mod commands {
+    pub mod completions;
     pub mod flags;
     pub mod flood;
     #[cfg(feature = "timing")]
@@ -47,6 +48,7 @@ enum Command {
     Profile(commands::profile::Args),
     #[cfg(feature = "timing")]
     Report(commands::report::Args),
+    Completions(commands::completions::Args),
 }
 
 impl Command {
@@ -61,6 +63,7 @@ impl Command {
             Self::Profile(args) => args.run(stop),
             #[cfg(feature = "timing")]
             Self::Report(args) => args.run(),
+            Self::Completions(args) => args.run(Cli::command()),
         }
     }
 }
@@ -72,5 +75,5 @@ fn main() -> ExitCode {
 
 #[test]
 fn the_flags_are_consistent() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

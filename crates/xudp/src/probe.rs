@@ -73,6 +73,7 @@ macro_rules! probe {
         $crate::probe::$stage.lap()
     };
     ($stage:ident since $stamp:expr) => {
+        #[cfg(linux)]
         if xudp_timing::is_recording()
             && let Some(nanos) = $stamp
         {

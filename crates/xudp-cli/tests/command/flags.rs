@@ -60,3 +60,13 @@ fn every_help_has_examples() {
         assert!(help.contains(&format!("sudo xudp {command}")), "{help}");
     }
 }
+
+#[test]
+fn bash_completes_a_subcommands_flags() {
+    let script = text(&succeed(xudp("completions bash")).stdout);
+    let ask =
+        r#"COMP_WORDS=(xudp rr --dem); COMP_CWORD=2; _xudp xudp --dem rr; echo "${COMPREPLY[@]}""#;
+    let mut bash = std::process::Command::new("bash");
+    bash.args(["-c", &format!("{script}\n{ask}")]);
+    assert_eq!(text(&succeed(bash).stdout), "--demo\n");
+}

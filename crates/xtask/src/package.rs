@@ -1,0 +1,95 @@
+//! `cargo xtask package`: gets xudp in each way that a user does, outside the checkout.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+
+use crate::cargo;
+use crate::checks::step;
+use crate::packages;
+use crate::privileges::{Privileges, root_command};
+use crate::process::{Checked, announce};
+
+/// Uses the last commit, as the git forms cannot see anything newer.
+pub fn run() -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED, &["git"]])?;
+    step(&mut cargo::command(&[
+        "package",
+        "--workspace",
+        "--locked",
+        "--allow-dirty",
+    ]))?;
+
+    let folder = env::temp_dir().join(format!("xudp-package-{}", std::process::id()));
+    fs::create_dir(&folder)?;
+    let outcome = add_and_install(&folder);
+    fs::remove_dir_all(&folder)?;
+    outcome
+}
+
+fn add_and_install(folder: &Path) -> Result<()> {
+    let url = format!("file://{}", cargo::root().display());
+    let outside = |arguments: &[&str]| {
+        let mut command = cargo::command(arguments);
+        // The dependencies that `cargo package` has built serve again.
+        command
+            .current_dir(folder)
+            .env("CARGO_TARGET_DIR", cargo::root().join("target"));
+        command
+    };
+    step(&mut outside(&[
+        "init", "--name", "newcomer", "--vcs", "none",
+    ]))?;
+    fs::copy(
+        cargo::root().join("crates/xtask/newcomer.rs"),
+        folder.join("src/main.rs"),
+    )?;
+    // Today's newest dependencies are not what is tested here.
+    fs::copy(cargo::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+
+    step(&mut outside(&[
+        "add",
+        "xudp",
+        "--git",
+        &url,
+        "--no-default-features",
+    ]))?;
+    step(outside(&["run"]).envs([("CC", "false"), ("CLANG", "false")]))?;
+    step(&mut outside(&[
+        "add",
+        "xudp",
+        "--git",
+        &url,
+        "--default-features",
+    ]))?;
+    step(&mut outside(&["build"]))?;
+    step(&mut outside(&[
+        "install", "--git", &url, "xudp-cli", "--locked", "--debug", "--root", ".",
+    ]))?;
+
+    let as_root = |program: &Path| match Privileges::obtain() {
+        Privileges::Unavailable => {
+            anyhow::bail!("the installed programs need root to show the fast path")
+        }
+        _ => root_command("env").map(|mut command: Command| (command.arg(program), command).1),
+    };
+    let mut demo = as_root(&folder.join("bin/xudp"))?;
+    step(demo.args(["rr", "--demo", "--mode", "required", "--duration", "1"]))?;
+
+    // Both ends of a veth pair in a namespace that ends with the shell.
+    const ON_A_VETH: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link add a type veth peer name b; ip link set lo up
+        ip address add 192.0.2.1/24 dev a; ip link set a up; ip link set b up; XUDP_MODE=required exec "$0" 192.0.2.1:9000"#;
+    let mut added = as_root(Path::new("unshare"))?;
+    let said = added
+        .args(["--net", "sh", "-ec", ON_A_VETH])
+        .arg(cargo::root().join("target/debug/newcomer"))
+        .read()?;
+    ensure!(
+        said.contains("AF_XDP"),
+        "the program that added xudp says: {said}"
+    );
+    announce("the packages build, and xudp runs when added or installed from git");
+    Ok(())
+}
