@@ -160,6 +160,14 @@ impl Engine {
 
     #[inline]
     fn receive(&self, scope: Scope, sink: &mut impl Receiver, flags: Flags) -> io::Result<()> {
+        probe!(if on {
+            return crate::probe::receive(sink, move |sink| self.fill(scope, sink, flags));
+        });
+        self.fill(scope, sink, flags)
+    }
+
+    #[inline(always)]
+    fn fill(&self, scope: Scope, sink: &mut impl Receiver, flags: Flags) -> io::Result<()> {
         prefer_fast!(self, |fast| fast.receive(&self.twin, scope, sink, flags));
         self.claim_if_inherited();
         let counted = u64::from(!flags.contains(Flags::PEEK));
@@ -183,9 +191,7 @@ impl Engine {
             buffer,
             received: None,
         };
-        probe!(receive call);
         self.receive(scope, &mut sink, flags)?;
-        probe!(received call, sink.received.map(|(len, _)| len));
         let (len, peer) = sink.received.ok_or_else(twin::would_block)?;
         Ok((len.min(room), peer))
     }
@@ -203,18 +209,14 @@ impl Engine {
             filled: 0,
         };
         if room > 0 {
-            probe!(receive call);
             self.receive(scope, &mut sink, Flags::NONE)?;
-            probe!(received call, sink.meta.first().map(RecvMeta::len));
         }
         Ok(sink.filled)
     }
 
     pub fn recv_datagram(&self, scope: Scope) -> io::Result<Datagram> {
         let mut sink = None;
-        probe!(receive call);
         self.receive(scope, &mut sink, Flags::NONE)?;
-        probe!(received call, sink.as_ref().map(|datagram| datagram.payload().len()));
         sink.ok_or_else(twin::would_block)
     }
 
@@ -226,7 +228,6 @@ impl Engine {
     ) -> io::Result<usize> {
         let before = batch.len();
         if limit > 0 {
-            probe!(receive call);
             self.receive(
                 scope,
                 &mut ManyOwned {
@@ -235,7 +236,6 @@ impl Engine {
                 },
                 Flags::NONE,
             )?;
-            probe!(received call, batch.get(before).map(|first| first.payload().len()));
         }
         Ok(batch.len() - before)
     }
@@ -248,18 +248,18 @@ impl Engine {
 
     pub fn send(&self, scope: Scope, message: &Message<'_>, flags: Flags) -> io::Result<usize> {
         let len = message.payload.len();
-        probe!(send Some(len));
         prefer_fast!(self, |fast| fast
             .send(&self.twin, scope, message, flags)
             .map(|()| len));
+        probe!(send Some(len));
         self.twin
             .send(message, flags, Counter::SentFastPathOff)
             .map(|()| len)
     }
 
     pub fn send_batch(&self, scope: Scope, messages: &[Message<'_>]) -> Result<(), BatchError> {
-        probe!(send messages.first().map(|first| first.payload.len()));
         prefer_fast!(self, |fast| fast.send_batch(&self.twin, scope, messages));
+        probe!(send messages.first().map(|first| first.payload.len()));
         BatchError::collect(messages.len(), |position| {
             self.twin
                 .send(&messages[position], Flags::NONE, Counter::SentFastPathOff)
@@ -301,8 +301,8 @@ impl Engine {
 
     /// Sends the datagrams, taking the frames out of those that leave in place.
     fn send_owned(&self, scope: Scope, batch: &mut [Datagram]) -> Result<(), BatchError> {
-        probe!(send batch.first().map(|first| first.payload().len()));
         prefer_fast!(self, |fast| fast.send_owned(&self.twin, scope, batch));
+        probe!(send batch.first().map(|first| first.payload().len()));
         BatchError::collect(batch.len(), |position| {
             self.twin.send(
                 &Message::of(&batch[position]),

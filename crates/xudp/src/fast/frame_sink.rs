@@ -85,6 +85,10 @@ pub(crate) enum Accepted {
 pub(crate) trait FrameSink: Sink {
     fn is_full(&self) -> bool;
 
+    /// Hears of a frame before it is parsed. Only timing cares.
+    #[inline(always)]
+    fn picked_up(&self, _frame: &[u8], _origin: &Origin) {}
+
     /// Checks and takes one datagram. The sink is not full.
     fn accept(&mut self, frame: Frame, parsed: Parsed, origin: &Origin) -> Accepted;
 }

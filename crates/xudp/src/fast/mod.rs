@@ -47,6 +47,8 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use device::Device;
 pub(crate) use fork::Birth;
 pub(crate) use frame_sink::FrameSink;
+#[cfg(feature = "timing")]
+pub(crate) use frame_sink::{Accepted, Origin};
 
 use self::lane::Lane;
 use self::network::Network;

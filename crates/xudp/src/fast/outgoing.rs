@@ -27,7 +27,7 @@ pub(super) enum Stop {
 }
 
 /// One turn at a TX ring.
-pub(super) struct Run<'a> {
+pub(super) struct Run<'a, const TIMED: bool> {
     pub xsk: &'a mut Xsk,
     pub slot: u16,
     /// The most frames that may be in flight before a send.
@@ -42,7 +42,7 @@ pub(super) struct Run<'a> {
     pub released: u32,
 }
 
-impl Run<'_> {
+impl<const TIMED: bool> Run<'_, TIMED> {
     /// Makes sure that `count` frames can be transmitted.
     #[inline(always)]
     fn reserve_room(&mut self, count: u32) -> Result<(), Stop> {
@@ -69,7 +69,7 @@ impl Run<'_> {
     #[inline(always)]
     fn copy(&mut self, template: &Template, payload: &[u8]) -> Result<(), Stop> {
         let mut frame = self.xsk.alloc().ok_or_else(|| self.shortage())?;
-        probe!(FRAME);
+        probe!(FRAME if TIMED);
         // SAFETY: the slice is as long as the payload, and `copy_and_sum` overwrites all of it.
         let sum = unsafe { frame.expose_back(payload.len()) }
             .map(|room| checksum::copy_and_sum(room, payload));
@@ -84,7 +84,7 @@ impl Run<'_> {
     /// Puts the headers before the payload. There is room for them, in the frame and in the ring.
     #[inline(always)]
     fn transmit(&mut self, template: &Template, mut frame: Frame, payload_sum: Sum) {
-        probe!(COPY_AND_CHECKSUM);
+        probe!(COPY_AND_CHECKSUM if TIMED);
         let len = frame.bytes().len();
         self.ip_id = self.ip_id.wrapping_add(1);
         // SAFETY: `write` overwrites all `header_len` bytes or reports failure, and then the frame
@@ -98,7 +98,7 @@ impl Run<'_> {
             frame.grow_back(MIN_FRAME_LEN - 42);
             frame.truncate(MIN_FRAME_LEN);
         }
-        probe!(HEADERS);
+        probe!(HEADERS if TIMED);
         self.sent += u32::from(self.xsk.transmit(frame).is_ok());
     }
 
@@ -166,10 +166,10 @@ pub(super) trait Outgoing {
     fn target(&self, position: usize) -> &Target;
     /// For the twin.
     fn message(&self, position: usize) -> Message<'_>;
-    fn push(
+    fn push<const TIMED: bool>(
         &mut self,
         position: usize,
-        run: &mut Run<'_>,
+        run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
     ) -> Result<(), Stop>;
@@ -191,10 +191,10 @@ impl Outgoing for &[Message<'_>] {
     }
 
     #[inline(always)]
-    fn push(
+    fn push<const TIMED: bool>(
         &mut self,
         position: usize,
-        run: &mut Run<'_>,
+        run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
     ) -> Result<(), Stop> {
@@ -223,10 +223,10 @@ impl Outgoing for &mut [Datagram] {
     }
 
     #[inline(always)]
-    fn push(
+    fn push<const TIMED: bool>(
         &mut self,
         position: usize,
-        run: &mut Run<'_>,
+        run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
     ) -> Result<(), Stop> {

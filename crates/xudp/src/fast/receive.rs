@@ -42,17 +42,13 @@ impl Tally {
         origin: &Origin,
         sink: &mut impl FrameSink,
     ) -> Option<Frame> {
-        probe!(WAIT);
-        probe!(XDP_TO_PICK_UP since Label::of(frame.bytes()).filter(|_| origin.timestamps).map(|label| label.nanos(0)));
+        sink.picked_up(frame.bytes(), origin);
         let Ok(parsed) = xudp_wire::parse(frame.bytes()) else {
             self.malformed += 1;
             xsk.recycle(frame);
             return None;
         };
-        probe!(PARSE);
-        let accepted = sink.accept(frame, parsed, origin);
-        probe!(VERIFY_AND_COPY);
-        match accepted {
+        match sink.accept(frame, parsed, origin) {
             Accepted::Copied(frame) => return Some(frame),
             Accepted::Kept => self.kept += 1,
             Accepted::BadChecksum(frame) => {

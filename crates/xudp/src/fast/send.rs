@@ -76,6 +76,25 @@ impl FastPath {
         &self,
         twin: &Twin,
         scope: Scope,
+        items: impl Outgoing,
+        flags: Flags,
+        failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
+    ) {
+        probe!(if on {
+            if items.count() > 0 {
+                let len = items.message(0).payload.len();
+                let send = move || self.send_each::<true>(twin, scope, items, flags, failed);
+                return crate::probe::send(len, send);
+            }
+        });
+        self.send_each::<false>(twin, scope, items, flags, failed);
+    }
+
+    #[inline(always)]
+    fn send_each<const TIMED: bool>(
+        &self,
+        twin: &Twin,
+        scope: Scope,
         mut items: impl Outgoing,
         flags: Flags,
         mut failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
@@ -91,7 +110,7 @@ impl FastPath {
                 true => {
                     self.send_into_error(twin, &items.message(cursor.position), flags, &mut cursor)
                 }
-                false => match self.run(twin, scope, &mut cursor, &mut items) {
+                false => match self.run::<TIMED>(twin, scope, &mut cursor, &mut items) {
                     None => return,
                     Some(stop) => {
                         let message = items.message(cursor.position);
@@ -160,7 +179,7 @@ impl FastPath {
 
     /// Puts items on one ring until one cannot go there, and kicks once.
     #[inline(always)]
-    fn run(
+    fn run<const TIMED: bool>(
         &self,
         twin: &Twin,
         scope: Scope,
@@ -182,7 +201,7 @@ impl FastPath {
         else {
             return Some(Stop::Twin(Counter::SentFastPathOff));
         };
-        let mut run = Run {
+        let mut run = Run::<TIMED> {
             xsk,
             slot: lane.origin.slot,
             budget: own.profile.send_budget,
@@ -209,7 +228,7 @@ impl FastPath {
             run.may_leave_queue = (scope == Scope::Socket
                 && cursor.chose_queue_for != Some(position))
             .then_some(lane.origin.queue);
-            probe!(NEXT_HOP);
+            probe!(NEXT_HOP if TIMED);
             let pushed = match &own.plan.way {
                 Way::Ring {
                     template,
@@ -244,9 +263,9 @@ impl FastPath {
         state.xsk.collect_if_due();
         lane.queue.commit(&mut state);
         drop(state);
-        probe!(RING);
+        probe!(RING if TIMED);
         self.kick(twin, lane);
-        probe!(KICK);
+        probe!(KICK if TIMED);
         cursor.advance(position - first);
         // The kick has probably made room.
         stop.map(|stop| {

@@ -247,13 +247,9 @@ impl Twin {
         &self,
         buffers: &mut [IoSliceMut<'_>],
         flags: Flags,
-        mut each: impl FnMut(&Arrival),
+        each: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        system::receive(self, buffers, flags, |arrival| {
-            probe!(KERNEL_SOCKET);
-            probe!(STACK_TO_PICK_UP since Some(arrival.meta.envelope.stamp).filter(|&nanos| nanos != 0));
-            each(arrival);
-        })
+        system::receive(self, buffers, flags, each)
     }
 
     /// Sends, and counts a success under `reason`.
