@@ -42,18 +42,35 @@ pub const BOOTS: &[Boot] = &[
         }],
     },
     Boot {
+        name: "tracing",
+        machine: Machine {
+            kernel: Kernel::New,
+            nic: Nic::Virtio,
+        },
+        tests: &[Tests {
+            target: "profile",
+            filters: &["kernel::", "--include-ignored"],
+        }],
+    },
+    Boot {
         name: "old-kernel",
         machine: Machine {
             kernel: Kernel::Old,
             nic: Nic::Igb,
         },
-        tests: &[Tests {
-            target: "testbed",
-            filters: &[
-                "lab::devices_",
-                "lab::nics_come_back_clean",
-                "--include-ignored",
-            ],
-        }],
+        tests: &[
+            Tests {
+                target: "testbed",
+                filters: &[
+                    "lab::devices_",
+                    "lab::nics_come_back_clean",
+                    "--include-ignored",
+                ],
+            },
+            Tests {
+                target: "profile",
+                filters: &["kernel::", "--include-ignored"],
+            },
+        ],
     },
 ];
