@@ -1,7 +1,6 @@
 //! `cargo xtask package`: gets xudp in each way that a user does, outside the checkout.
 
 use std::path::Path;
-use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
@@ -69,19 +68,17 @@ fn add_and_install(folder: &Path) -> Result<()> {
         "install", "--git", &url, "xudp-cli", "--locked", "--debug", "--root", ".",
     ]))?;
 
-    let as_root = |program: &Path| match Privileges::obtain() {
-        Privileges::Unavailable => {
-            anyhow::bail!("the installed programs need root to show the fast path")
-        }
-        _ => root_command("env").map(|mut command: Command| (command.arg(program), command).1),
-    };
-    let mut demo = as_root(&folder.join("bin/xudp"))?;
+    ensure!(
+        Privileges::obtain() != Privileges::Unavailable,
+        "the installed programs need root to show the fast path"
+    );
+    let mut demo = root_command(&folder.join("bin/xudp").to_string_lossy())?;
     step(demo.args(["rr", "--demo", "--mode", "required", "--duration", "1"]))?;
 
     // Both ends of a veth pair in a namespace that ends with the shell.
     const ON_A_VETH: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link add a type veth peer name b; ip link set lo up
         ip address add 192.0.2.1/24 dev a; ip link set a up; ip link set b up; XUDP_MODE=required exec "$0" 192.0.2.1:9000"#;
-    let mut added = as_root(Path::new("unshare"))?;
+    let mut added = root_command("unshare")?;
     let said = added
         .args(["--net", "sh", "-ec", ON_A_VETH])
         .arg(cargo::root().join("target/debug/newcomer"))
