@@ -1,7 +1,7 @@
 //! xudp's stages, and the probes that time them. Without the `timing` feature the macro expands to
 //! nothing.
 //!
-//! A branch per probe would cost several percent of a datagram even while timing is off. So the hot
+//! A branch per probe would be paid for by every datagram, even while timing is off. So the hot
 //! paths are compiled twice, and a call looks at the switch once to choose its copy: a send by a
 //! `TIMED` parameter, a receive by wrapping its sink.
 
