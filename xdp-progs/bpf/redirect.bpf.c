@@ -21,6 +21,7 @@
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
 
+#define VLAN_ID 0xfff
 #define IP_FRAGMENTED 0x3fff
 #define ICMP_UNREACHABLE 3
 #define ICMP_FRAGMENTATION_NEEDED 4
@@ -74,12 +75,17 @@ struct {
 	__type(value, __u8);
 } xudp_sources SEC(".maps");
 
+struct vlan_tag {
+	__be16 control, protocol;
+};
+
 struct datagram {
 	struct address source, destination;
 	__be16 source_port, port;
 	__u32 family; /* TAKES_V4 or TAKES_V6 */
-	__u32 ip_length;
+	__u32 length; /* after the Ethernet header, with any tag */
 	__u32 to_group;
+	__u32 vlan;
 };
 
 /*
@@ -137,7 +143,7 @@ static __always_inline bool parse_ipv4(struct iphdr *ip, void *end, struct inter
 	datagram->source_port = udp->source;
 	datagram->port = udp->dest;
 	datagram->family = TAKES_V4;
-	datagram->ip_length = bpf_ntohs(ip->tot_len);
+	datagram->length = bpf_ntohs(ip->tot_len);
 	datagram->to_group = bpf_ntohl(ip->daddr) >> 28 == 0xe;
 	return true;
 }
@@ -170,7 +176,38 @@ static __always_inline bool parse_ipv6(struct ipv6hdr *ip, void *end, struct int
 	datagram->source_port = udp->source;
 	datagram->port = udp->dest;
 	datagram->family = TAKES_V6;
-	datagram->ip_length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
+	datagram->length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
+	return true;
+}
+
+static __always_inline bool parse(struct ethhdr *ethernet, void *end, struct interface *interface,
+				  struct datagram *datagram)
+{
+	void *ip = ethernet + 1;
+	__be16 protocol = ethernet->h_proto;
+	__u32 tag_length = 0;
+
+	datagram->vlan = 0;
+	if (protocol == bpf_htons(ETH_P_8021Q)) {
+		struct vlan_tag *tag = ip;
+
+		if ((void *)(tag + 1) > end)
+			return false;
+		datagram->vlan = bpf_ntohs(tag->control) & VLAN_ID;
+		/* A tag that only carries a priority. */
+		if (!datagram->vlan)
+			return false;
+		protocol = tag->protocol;
+		ip = tag + 1;
+		tag_length = sizeof(*tag);
+	}
+	if (protocol == bpf_htons(ETH_P_IP)) {
+		if (!parse_ipv4(ip, end, interface, datagram))
+			return false;
+	} else if (protocol != bpf_htons(ETH_P_IPV6) || !parse_ipv6(ip, end, interface, datagram)) {
+		return false;
+	}
+	datagram->length += tag_length;
 	return true;
 }
 
@@ -191,10 +228,19 @@ static __always_inline bool source_is_sound(struct interface *interface, struct 
 	if (datagram->family != TAKES_V4 || !(interface->flags & CHECK_SOURCES))
 		return true;
 
-	struct source_prefix key = { 32, bpf_htonl((__u32)bpf_be64_to_cpu(datagram->source.low)) };
+	struct source_prefix key = { 64, datagram->vlan,
+				     bpf_htonl((__u32)bpf_be64_to_cpu(datagram->source.low)) };
 	__u8 *accepted = bpf_map_lookup_elem(&xudp_sources, &key);
 
 	return accepted && *accepted;
+}
+
+static __always_inline bool wildcard_receives(struct interface *interface, struct datagram *datagram)
+{
+	/* The table has the link-local addresses of the NIC itself, not those of its VLANs. */
+	if (datagram->vlan && bpf_be64_to_cpu(datagram->destination.high) >> 54 == 0xfe80 >> 6)
+		return false;
+	return address_kind(interface, &datagram->destination) == ADDRESS_RECEIVES;
 }
 
 static __always_inline bool is_member(__u32 slot, struct datagram *datagram)
@@ -212,7 +258,8 @@ static __always_inline bool matches(const struct socket *socket, const struct da
 {
 	__u32 flags = socket->flags, shares = socket->shares;
 
-	if (!(flags & datagram->family) || socket->port != datagram->port)
+	if (!(flags & datagram->family) || socket->port != datagram->port ||
+	    socket->vlan != datagram->vlan)
 		return false;
 	if (!(flags & WILDCARD) && !same(&socket->local, &datagram->destination))
 		return false;
@@ -273,17 +320,8 @@ int xudp_redirect(struct xdp_md *ctx)
 	__u32 zero = 0;
 	struct interface *interface = bpf_map_lookup_elem(&xudp_interface, &zero);
 
-	if (!interface || (void *)(ethernet + 1) > end)
+	if (!interface || (void *)(ethernet + 1) > end || !parse(ethernet, end, interface, &datagram))
 		return XDP_PASS;
-	if (ethernet->h_proto == bpf_htons(ETH_P_IP)) {
-		if (!parse_ipv4((void *)(ethernet + 1), end, interface, &datagram))
-			return XDP_PASS;
-	} else if (ethernet->h_proto == bpf_htons(ETH_P_IPV6)) {
-		if (!parse_ipv6((void *)(ethernet + 1), end, interface, &datagram))
-			return XDP_PASS;
-	} else {
-		return XDP_PASS;
-	}
 
 	__u64 macs = *(__u64 *)data ^ interface->mac;
 
@@ -320,16 +358,16 @@ int xudp_redirect(struct xdp_md *ctx)
 	if (datagram.to_group) {
 		if (!(flags & TAKES_GROUPS) || !is_member(slot, &datagram))
 			return XDP_PASS;
-	} else if (flags & WILDCARD && address_kind(interface, &datagram.destination) != ADDRESS_RECEIVES) {
+	} else if (flags & WILDCARD && !wildcard_receives(interface, &datagram)) {
 		return XDP_PASS;
 	}
 
 	/* A packet that ends beyond the buffer is cut short, or goes on in another buffer. */
-	__u64 max_frame = interface->max_frame & 0xfff, ip_length = datagram.ip_length & 0xfff;
+	__u64 max_frame = interface->max_frame & 0xfff, length = datagram.length & 0xfff;
 
-	if (datagram.ip_length > max_frame || data + max_frame < end)
+	if (datagram.length > max_frame || data + max_frame < end)
 		return detour(interface, slot, TOO_LARGE);
-	if ((void *)(ethernet + 1) + ip_length > end)
+	if ((void *)(ethernet + 1) + length > end)
 		return XDP_PASS;
 
 	__u32 queue_index = ctx->rx_queue_index;

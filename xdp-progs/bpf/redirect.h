@@ -39,7 +39,8 @@ struct socket {
 	__u16 next; /* on the same port; the most specific comes first */
 	/* Among sockets that share an address, this one takes flows with hash % shares == share. */
 	__u16 share, shares;
-	__u16 unused[5];
+	__u16 vlan; /* 0 for untagged frames */
+	__u16 unused[4];
 };
 
 enum interface_flag {
@@ -96,6 +97,7 @@ struct membership {
 };
 
 struct source_prefix {
-	__u32 length;
+	__u32 length; /* with the 32 bits of the VLAN */
+	__u32 vlan;
 	__be32 address;
 };

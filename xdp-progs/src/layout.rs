@@ -70,6 +70,8 @@ pub struct SocketEntry {
     pub flags: u32,
     /// Which share of the flows it takes, and of how many.
     pub share: (u16, u16),
+    /// The VLAN whose frames it takes, or 0 for untagged ones.
+    pub vlan: u16,
 }
 
 /// What the program writes over the MAC addresses of a frame that it redirects.
@@ -131,7 +133,8 @@ pub(crate) struct Socket {
     next: AtomicU16,
     share: AtomicU16,
     shares: AtomicU16,
-    _unused: [AtomicU16; 5],
+    vlan: AtomicU16,
+    _unused: [AtomicU16; 4],
 }
 
 impl Socket {
@@ -149,6 +152,7 @@ impl Socket {
         self.next.store(next, Relaxed);
         self.share.store(entry.share.0, Relaxed);
         self.shares.store(entry.share.1, Relaxed);
+        self.vlan.store(entry.vlan, Relaxed);
         self.generation.store(entry.generation, Release);
     }
 
@@ -168,6 +172,7 @@ impl Socket {
             budget: self.budget.load(Relaxed),
             flags: self.flags.load(Relaxed),
             share: (self.share.load(Relaxed), self.shares.load(Relaxed)),
+            vlan: self.vlan.load(Relaxed),
         };
         (entry, self.next.load(Relaxed))
     }

@@ -106,6 +106,9 @@ impl AsFd for Attachment {
     }
 }
 
+/// An address, a length, and whether sources in it are accepted.
+type Prefix = (Ipv4Addr, u8, bool);
+
 /// The redirect program of one interface, loaded.
 pub struct Redirect {
     program: OwnedFd,
@@ -117,7 +120,7 @@ pub struct Redirect {
     nameplate: Option<Nameplate>,
     resident: Option<Resident>,
     known_addresses: HashMap<Ipv6Addr, AddressKind>,
-    known_sources: Option<Vec<(Ipv4Addr, u8, bool)>>,
+    known_sources: Vec<(u16, Prefix)>,
 }
 
 /// Sends libbpf's messages to the log instead of standard error, unless the application has chosen.
@@ -213,7 +216,7 @@ impl Redirect {
             nameplate: Nameplate::new(program.as_fd()),
             resident: None,
             known_addresses: HashMap::new(),
-            known_sources: None,
+            known_sources: Vec::new(),
         })
     }
 
@@ -312,33 +315,44 @@ impl Redirect {
         Ok(())
     }
 
-    /// Replaces the IPv4 prefixes that a source must match, the longest one saying true. `None`
-    /// accepts all. After a failure no IPv4 source is accepted.
-    pub fn set_sources(
-        &mut self,
-        prefixes: Option<Vec<(Ipv4Addr, u8, bool)>>,
-    ) -> Result<(), Error> {
-        if prefixes == self.known_sources {
+    /// Replaces, for each VLAN, the IPv4 prefixes that a source must match, the longest one saying
+    /// true. `None` accepts all. After a failure some sources are not accepted.
+    pub fn set_sources(&mut self, vlans: &[(u16, Option<Vec<Prefix>>)]) -> Result<(), Error> {
+        const ALL: &[Prefix] = &[(Ipv4Addr::UNSPECIFIED, 0, true)];
+        let is_checked = vlans.iter().any(|(_, prefixes)| prefixes.is_some());
+        let mut wanted = Vec::new();
+        for (vlan, prefixes) in vlans.iter().filter(|_| is_checked) {
+            wanted.extend(
+                prefixes
+                    .as_deref()
+                    .unwrap_or(ALL)
+                    .iter()
+                    .map(|&prefix| (*vlan, prefix)),
+            );
+        }
+        // Accepting entries go first and come last, so that a table half made accepts too little.
+        wanted.sort_by_key(|&(_, (_, _, accepted))| accepted);
+        self.tables.set_flag(CHECK_SOURCES, is_checked);
+        if wanted == self.known_sources {
             return Ok(());
         }
-        let key = |&(address, len, _): &(Ipv4Addr, u8, bool)| {
-            [u32::from(len).to_ne_bytes(), address.octets()].concat()
+        let key = |(vlan, (address, len, _)): (u16, Prefix)| {
+            [
+                (32 + u32::from(len)).to_ne_bytes(),
+                u32::from(vlan).to_ne_bytes(),
+                address.octets(),
+            ]
+            .concat()
         };
-        self.tables.set_flag(CHECK_SOURCES, prefixes.is_some());
-        // Accepting entries go first and come last, so that a table half made accepts too little.
-        let mut old = self.known_sources.replace(Vec::new()).unwrap_or_default();
-        old.sort_by_key(|&(_, _, accepted)| !accepted);
-        old.iter()
-            .for_each(|prefix| drop(self.sources.delete(&key(prefix))));
-        let mut new = prefixes.clone().unwrap_or_default();
-        new.sort_by_key(|&(_, _, accepted)| accepted);
-        for prefix in new {
-            self.sources
-                .update(&key(&prefix), &[prefix.2.into()], MapFlags::ANY)
-                .map_err(failed("tell the XDP program the accepted sources"))?;
-            self.known_sources.get_or_insert_default().push(prefix);
+        while let Some(old) = self.known_sources.pop() {
+            drop(self.sources.delete(&key(old)));
         }
-        self.known_sources = prefixes;
+        for new @ (_, (_, _, accepted)) in wanted {
+            self.sources
+                .update(&key(new), &[accepted.into()], MapFlags::ANY)
+                .map_err(failed("tell the XDP program the accepted sources"))?;
+            self.known_sources.push(new);
+        }
         Ok(())
     }
 

@@ -66,6 +66,7 @@ fn entry(local: &str, flags: u32) -> SocketEntry {
                 F::TAKES_V6
             },
         share: (0, 1),
+        vlan: 0,
     }
 }
 
@@ -211,14 +212,59 @@ fn leaves_doubtful_sources_to_the_kernel() {
         (Ipv4Addr::new(192, 0, 2, 0), 24, true),
         (Ipv4Addr::new(192, 0, 2, 128), 25, false),
     ];
-    bench.program.set_sources(Some(prefixes)).unwrap();
+    bench.program.set_sources(&[(0, Some(prefixes))]).unwrap();
     let verdicts = |bench: &Bench| {
         ["192.0.2.2:1", "192.0.2.200:1", "203.0.113.1:1"]
             .map(|from| bench.run(&frame(from, HERE[0])))
     };
     assert_eq!(verdicts(&bench), [Slot(1), Pass, Pass]);
-    bench.program.set_sources(None).unwrap();
+    bench.program.set_sources(&[(0, None)]).unwrap();
     assert_eq!(verdicts(&bench), [Slot(1); 3]);
+}
+
+#[test]
+fn each_vlan_has_its_own_sockets_and_sources() {
+    require_privileges!();
+    let mut bench = Bench::new();
+    let on = |vlan, local| SocketEntry {
+        vlan,
+        ..entry(local, 0)
+    };
+    bench.bind(&[
+        (1, on(0, HERE[0])),
+        (2, on(7, HERE[0])),
+        (3, on(8, HERE[0])),
+        (4, on(7, HERE[1])),
+    ]);
+    let tagged = |family: usize, tag: [u8; 4]| {
+        let frame = frame(PEER[family], HERE[family]);
+        [&frame[..12], &tag, &frame[12..]].concat()
+    };
+    let (seven, eight) = (tagged(0, [0x81, 0, 0, 7]), tagged(0, [0x81, 0, 0, 8]));
+    for (what, frame, verdict) in [
+        ("no tag", frame(PEER[0], HERE[0]), Slot(1)),
+        ("VLAN 7", seven.clone(), Slot(2)),
+        (
+            "VLAN 8 with a priority",
+            tagged(0, [0x81, 0, 0xa0, 8]),
+            Slot(3),
+        ),
+        ("IPv6 on VLAN 7", tagged(1, [0x81, 0, 0, 7]), Slot(4)),
+        ("IPv6 on VLAN 8", tagged(1, [0x81, 0, 0, 8]), Pass),
+        ("IPv6 without a tag", frame(PEER[1], HERE[1]), Pass),
+        ("VLAN 263", tagged(0, [0x81, 0, 1, 7]), Pass),
+        ("a priority alone", tagged(0, [0x81, 0, 0xa0, 0]), Pass),
+        ("802.1ad", tagged(0, [0x88, 0xa8, 0, 7]), Pass),
+        ("two tags", [&seven[..16], &eight[12..]].concat(), Pass),
+        ("a byte short", seven[..seven.len() - 1].to_vec(), Pass),
+    ] {
+        assert_eq!(bench.run(&frame), verdict, "{what}");
+    }
+    bench
+        .program
+        .set_sources(&[(7, None), (8, Some(Vec::new()))])
+        .unwrap();
+    assert_eq!((bench.run(&seven), bench.run(&eight)), (Slot(2), Pass));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use crate::netlink::Bytes;
 use crate::sys::{Ethtool, ethtool};
 
 const ETH_FLAG_RXVLAN: u32 = 1 << 8;
+const NETIF_F_HW_VLAN_CTAG_FILTER: u32 = 1 << 9;
 
 /// Completes a link. What a device cannot change is taken from its `previous` description.
 pub(crate) fn describe(socket: BorrowedFd<'_>, link: &mut Link, previous: Option<&Link>) {
@@ -22,6 +23,8 @@ pub(crate) fn describe(socket: BorrowedFd<'_>, link: &mut Link, previous: Option
     link.rx_queues = queues.unwrap_or(link.rx_queues);
     let flags = ask(Ethtool::Flags).and_then(|flags| Bytes(&flags).u32(4));
     link.strips_vlan_tags = flags.is_some_and(|flags| flags & ETH_FLAG_RXVLAN != 0);
+    let active = ask(Ethtool::Features).and_then(|features| Bytes(&features).u32(16));
+    link.filters_vlan_tags = active.is_some_and(|active| active & NETIF_F_HW_VLAN_CTAG_FILTER != 0);
 
     let same_device = |previous: &&Link| {
         previous.driver.is_some()

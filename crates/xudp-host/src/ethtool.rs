@@ -180,6 +180,16 @@ impl Ethtool {
         }
     }
 
+    pub(crate) fn interface(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn driver_name(&self) -> Option<String> {
+        let (socket, name) = (self.socket.as_fd(), self.name.as_bytes());
+        let info = sys::ethtool(socket, name, sys::Ethtool::DriverInfo).ok()?;
+        Some(Bytes(&info[4..36]).text())
+    }
+
     /// Runs the command in `words[0]`. The action completes "cannot ... of eth0".
     ///
     /// # Safety

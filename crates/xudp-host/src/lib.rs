@@ -42,6 +42,7 @@ mod link;
 mod namespace;
 mod neighbour;
 mod netlink;
+pub mod nic;
 mod prefix;
 mod procfs;
 mod reverse_path;

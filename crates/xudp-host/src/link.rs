@@ -16,6 +16,8 @@ const IFLA_XDP_PROG_ID: u16 = 4;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_VLAN_ID: u16 = 1;
+const IFLA_CARRIER_UP_COUNT: u16 = 47;
+const IFLA_VLAN_EGRESS_QOS: u16 = 3;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_INET_CONF: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
@@ -41,6 +43,10 @@ pub struct Link {
     pub up: bool,
     /// Whether it is up and has a carrier.
     pub carrier: bool,
+    /// Whether the kernel has acted on the carrier, and sends. That may take it a second.
+    pub running: bool,
+    /// Whether it has ever gained a carrier.
+    pub has_had_carrier: bool,
     /// Whether it is the loopback device.
     pub loopback: bool,
     /// The kind of a virtual device: `veth`, `bridge`, `vlan` and so on.
@@ -51,10 +57,14 @@ pub struct Link {
     pub lower: Option<u32>,
     /// The id of an 802.1Q VLAN device.
     pub vlan_id: Option<u16>,
+    /// Whether a VLAN device writes priorities into its tags.
+    pub maps_priorities: bool,
     /// The receive queues in use, or those allocated if the driver does not tell.
     pub rx_queues: u32,
     /// Whether the rx-vlan offload is on, so that XDP sees tagged frames without their tag.
     pub strips_vlan_tags: bool,
+    /// Whether the NIC drops the frames of VLANs that have no device, unless it is promiscuous.
+    pub filters_vlan_tags: bool,
     /// Whether anything holds it in promiscuous mode.
     pub promiscuous: bool,
     /// The id of the attached XDP program. Attaching by `bpf_link` shows at the next recheck.
@@ -129,6 +139,10 @@ fn parse(body: Bytes<'_>) -> Option<Link> {
         mtu,
         up,
         carrier,
+        running: has(libc::IFF_RUNNING),
+        has_had_carrier: attributes
+            .get_u32(IFLA_CARRIER_UP_COUNT)
+            .is_some_and(|count| count > 0),
         loopback: has(libc::IFF_LOOPBACK),
         kind,
         master,
@@ -136,8 +150,13 @@ fn parse(body: Bytes<'_>) -> Option<Link> {
             lower != 0 && lower != index && attributes.get(IFLA_LINK_NETNSID).is_none()
         }),
         vlan_id: vlan.and_then(dot1q_id),
+        maps_priorities: vlan.is_some_and(|vlan| {
+            vlan.get(IFLA_VLAN_EGRESS_QOS)
+                .is_some_and(|map| !map.0.is_empty())
+        }),
         rx_queues: attributes.get_u32(IFLA_NUM_RX_QUEUES).unwrap_or(1),
         strips_vlan_tags: false,
+        filters_vlan_tags: false,
         promiscuous: attributes
             .get_u32(IFLA_PROMISCUITY)
             .is_some_and(|holders| holders > 0),

@@ -200,7 +200,22 @@ impl Netlink {
         body: &[u8],
         parse: impl FnOnce(Bytes<'_>) -> Option<T>,
     ) -> io::Result<T> {
-        self.send(kind, 0, body)?;
+        self.exchange(kind, 0, body, parse)
+    }
+
+    /// Sends a request whose only reply is its outcome.
+    pub fn order(&mut self, kind: u16, body: &[u8]) -> io::Result<()> {
+        self.exchange(kind, libc::NLM_F_ACK as u16, body, |_| Some(()))
+    }
+
+    fn exchange<T>(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        body: &[u8],
+        parse: impl FnOnce(Bytes<'_>) -> Option<T>,
+    ) -> io::Result<T> {
+        self.send(kind, flags, body)?;
         loop {
             self.receive()?;
             if let Some(reply) =

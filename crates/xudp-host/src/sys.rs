@@ -38,6 +38,8 @@ pub(crate) enum Ethtool {
     DriverInfo = 0x03,
     /// `ETHTOOL_GFLAGS`, 8 bytes.
     Flags = 0x25,
+    /// `ETHTOOL_GFEATURES`, 24 bytes for the first 32 features.
+    Features = 0x3a,
     /// `ETHTOOL_GCHANNELS`, 36 bytes.
     Channels = 0x3c,
 }
@@ -50,6 +52,9 @@ pub(crate) fn ethtool(
 ) -> io::Result<[u8; 196]> {
     let mut reply = [0; 196];
     reply[..4].copy_from_slice(&(command as u32).to_ne_bytes());
+    if matches!(command, Ethtool::Features) {
+        reply[4..8].copy_from_slice(&1u32.to_ne_bytes());
+    }
     // SAFETY: every `Ethtool` command has a structure of fixed size that fits `reply`.
     unsafe { ethtool_ioctl(socket, device, reply.as_mut_ptr()) }?;
     Ok(reply)

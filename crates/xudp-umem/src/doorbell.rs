@@ -12,6 +12,9 @@ use crate::ring::{Glimpse, Indices};
 
 /// Linux 6.17 and later: how many frames one kick may send in copy mode, instead of 32.
 const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+const SO_BUSY_POLL: libc::c_int = 46;
+const SO_INCOMING_NAPI_ID: libc::c_int = 56;
+const SO_BUSY_POLL_BUDGET: libc::c_int = 70;
 
 /// What came of a [`Doorbell::kick`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +48,7 @@ impl Doorbell {
         tx: &TxRing,
         memory: usize,
     ) -> io::Result<Self> {
-        let [options] = binding.option(libxdp_sys::XDP_OPTIONS)?;
+        let [options] = binding.option(libc::SOL_XDP, libxdp_sys::XDP_OPTIONS as _)?;
         let zero_copy = options & libxdp_sys::XDP_OPTIONS_ZEROCOPY != 0;
         if !zero_copy {
             binding.try_set(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, tx.capacity());
@@ -100,9 +103,7 @@ impl Doorbell {
     #[inline]
     pub fn kick(&self) -> Kick {
         if self.zero_copy {
-            // The driver sets the flag and then looks at the ring; we must do the reverse.
-            fence(Ordering::SeqCst);
-            let stalled = self.tx.needs_wakeup() && self.binding.wake_sender().is_err();
+            let stalled = asks_for_wakeup(self.tx) && self.binding.wake_sender().is_err();
             return Kick {
                 discarded: 0,
                 stalled,
@@ -123,13 +124,42 @@ impl Doorbell {
     /// [`Xsk::commit`](crate::Xsk::commit) does this whenever it lends frames.
     #[inline]
     pub fn wake_receiver(&self) {
-        if self.zero_copy {
-            fence(Ordering::SeqCst);
-            if self.fill.needs_wakeup() {
-                self.binding.wake_receiver();
-            }
+        if self.zero_copy && asks_for_wakeup(self.fill) {
+            self.binding.wake_receiver();
         }
     }
+
+    /// Asks that [`busy_poll`](Self::busy_poll) and each kick run the driver's receive loop, and
+    /// returns whether the kernel took the request. Interrupts go on as before: with
+    /// `SO_PREFER_BUSY_POLL`, a kick no longer wakes a driver that sends from another loop.
+    #[doc(alias = "SO_BUSY_POLL")]
+    pub fn enable_busy_poll(&self) -> bool {
+        self.binding
+            .try_set(libc::SOL_SOCKET, SO_BUSY_POLL_BUDGET, 64);
+        // For AF_XDP, any value means one pass.
+        self.binding.try_set(libc::SOL_SOCKET, SO_BUSY_POLL, 1)
+    }
+
+    /// Whether the kernel knows the queue's receive loop, without which busy polling does nothing.
+    /// Older kernels learn it from the first frame, and newer ones only from some drivers.
+    #[doc(alias = "SO_INCOMING_NAPI_ID")]
+    pub fn can_busy_poll(&self) -> bool {
+        let id = self.binding.option(libc::SOL_SOCKET, SO_INCOMING_NAPI_ID);
+        id.is_ok_and(|[id]| id != 0)
+    }
+
+    /// Runs the driver's receive loop once, on this thread.
+    #[inline]
+    pub fn busy_poll(&self) {
+        self.binding.wake_receiver();
+    }
+}
+
+/// The driver sets the flag and then looks at the ring; we must do the reverse.
+#[inline]
+pub(crate) fn asks_for_wakeup(ring: Indices) -> bool {
+    fence(Ordering::SeqCst);
+    ring.needs_wakeup()
 }
 
 impl AsFd for Doorbell {

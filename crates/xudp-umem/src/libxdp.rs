@@ -239,20 +239,17 @@ impl Binding {
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 
-    /// Reads an option of level `SOL_XDP` that consists of `N` words.
-    pub fn option<const N: usize>(&self, name: u32) -> io::Result<[u32; N]> {
+    /// Reads an option that consists of `N` words.
+    pub fn option<const N: usize>(
+        &self,
+        level: libc::c_int,
+        name: libc::c_int,
+    ) -> io::Result<[u32; N]> {
         let mut value = [0; N];
         let mut len = size_of_val(&value) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes to `value`, and any are valid there.
-        let status = unsafe {
-            libc::getsockopt(
-                self.fd,
-                libc::SOL_XDP,
-                name as _,
-                value.as_mut_ptr().cast(),
-                &mut len,
-            )
-        };
+        let status =
+            unsafe { libc::getsockopt(self.fd, level, name, value.as_mut_ptr().cast(), &mut len) };
         if status == 0 {
             Ok(value)
         } else {

@@ -1,6 +1,8 @@
 //! Plays the kernel on rings in ordinary memory, and checks that no frame is lost or has two owners.
 #![allow(unsafe_code)]
 
+mod ixgbe;
+
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use socket2::{Domain, Socket, Type};
 
 use crate::engine::Engine;
-use crate::settings::{Names, Settings, or_env};
+use crate::settings::{Names, Settings, Switch, or_env};
 use crate::twin::{self, Twin};
-use crate::{Firewall, Mode, Queues, UdpSocket, Wait};
+use crate::{Firewall, Mode, Polling, Queues, UdpSocket, Wait};
 
 /// Settings for a [`UdpSocket`]. What is not set here comes from the `XUDP_*` variables.
 ///
@@ -31,6 +31,8 @@ pub struct Builder {
     queues: Option<Queues>,
     wait: Option<Wait>,
     firewall: Option<Firewall>,
+    polling: Option<Polling>,
+    steering: Option<bool>,
     timestamps: bool,
     exclusive_multicast: bool,
     reuse_address: bool,
@@ -67,6 +69,25 @@ impl Builder {
     /// Sets what to do about netfilter rules and IPsec policies.
     pub fn firewall(mut self, firewall: Firewall) -> Self {
         self.firewall = Some(firewall);
+        self
+    }
+
+    /// Sets what runs the driver's receive loop, if this bind opens the interface. If it is open
+    /// already, this must be what it was opened with.
+    pub fn polling(mut self, polling: Polling) -> Self {
+        self.polling = Some(polling);
+        self
+    }
+
+    /// Gives the socket's IPv4 port a receive queue of its own, until the socket closes.
+    ///
+    /// An ntuple rule sends the port to the last free one of the interface's [queues](Self::queues),
+    /// and RSS leaves that queue out. No other rule is changed. IPv6 is not steered, and arrives on
+    /// all queues. It needs `CAP_NET_ADMIN` and write access to `/run/xudp`. If it is refused, the
+    /// path has a note, or in a [`Mode`] that insists, the bind fails.
+    #[doc(alias = "Flow Director")]
+    pub fn steering(mut self, on: bool) -> Self {
+        self.steering = Some(on);
         self
     }
 
@@ -157,12 +178,17 @@ impl Builder {
 
     fn settings(&self) -> io::Result<Settings> {
         let interfaces = or_env(self.interfaces.clone().map(Names), "XUDP_INTERFACE")?;
+        let steering = self
+            .steering
+            .map(|on| if on { Switch::On } else { Switch::Off });
         Ok(Settings {
             mode: or_env(self.mode, "XUDP_MODE")?.unwrap_or_default(),
             interfaces: interfaces.map(|names| names.0).unwrap_or_default(),
             queues: or_env(self.queues.clone(), "XUDP_QUEUES")?,
             wait: or_env(self.wait, "XUDP_WAIT")?.unwrap_or_default(),
             firewall: or_env(self.firewall, "XUDP_FIREWALL")?.unwrap_or_default(),
+            polling: or_env(self.polling, "XUDP_POLLING")?,
+            steering: or_env(steering, "XUDP_STEERING")? == Some(Switch::On),
             timestamps: self.timestamps,
             exclusive_multicast: self.exclusive_multicast,
         })

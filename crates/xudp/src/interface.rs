@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 #[cfg(xdp)]
-use crate::fast::Device;
+use crate::fast::{Device, Hold};
 use crate::settings::or_env;
-use crate::{InterfacePath, Queues, Reason};
+use crate::{InterfacePath, Polling, Queues, Reason};
 
 /// What opening an interface is asked for.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +15,7 @@ pub(crate) struct DeviceRequest {
     pub name: String,
     pub queues: Option<Queues>,
     pub zero_copy: bool,
+    pub polling: Option<Polling>,
     pub memory_limit: Option<usize>,
 }
 
@@ -28,7 +29,7 @@ pub(crate) struct DeviceRequest {
 /// the device is removed or the process ends. That is because attaching and detaching each drop the
 /// link of many NICs for seconds.
 #[derive(Clone)]
-pub struct Interface(pub(crate) Arc<Device>);
+pub struct Interface(pub(crate) Hold);
 
 /// Settings for an [`Interface`].
 #[derive(Clone, Debug)]
@@ -75,7 +76,7 @@ impl FrameCounts {
 
 impl Interface {
     /// Opens the interface of that name in the calling thread's network namespace, or returns it if
-    /// it is open.
+    /// it is open. A VLAN's name stands for the NIC under it, which its VLANs share.
     pub fn open(name: &str) -> io::Result<Interface> {
         Self::builder(name).open()
     }
@@ -122,6 +123,12 @@ impl InterfaceBuilder {
         self
     }
 
+    /// Sets what runs the driver's receive loop. The default is `XUDP_POLLING`, or else interrupts.
+    pub fn polling(mut self, polling: Polling) -> Self {
+        self.0.polling = Some(polling);
+        self
+    }
+
     /// Fails unless the driver does zero-copy.
     pub fn require_zero_copy(mut self, required: bool) -> Self {
         self.0.zero_copy = required;
@@ -159,11 +166,15 @@ impl InterfaceBuilder {
         let mut requests = builders.map(|builder| builder.0);
         for request in &mut requests {
             request.queues = or_env(request.queues.take(), "XUDP_QUEUES")?;
+            request.polling = or_env(request.polling, "XUDP_POLLING")?;
         }
         let devices: Result<[Arc<Device>; N], Reason> = Device::open_and_keep(&requests);
-        Ok(devices?.map(Interface))
+        Ok(devices?.map(|device| Interface(Hold::from(device))))
     }
 }
+
+#[cfg(not(xdp))]
+type Hold = Arc<Device>;
 
 /// Without AF_XDP no interface can be open.
 #[cfg(not(xdp))]

@@ -34,6 +34,8 @@
 //! | [`queues`](Builder::queues) | `XUDP_QUEUES` | such as `0` or `0-3,6`; default: all |
 //! | [`wait`](Builder::wait) | `XUDP_WAIT` | `adaptive` (default), `spin`, `sleep` |
 //! | [`firewall`](Builder::firewall) | `XUDP_FIREWALL` | `respect` (default), `bypass` |
+//! | [`polling`](Builder::polling) | `XUDP_POLLING` | `interrupts` (default), `busy`, `threaded` |
+//! | [`steering`](Builder::steering) | `XUDP_STEERING` | `off` (default), `on` |
 //!
 //! The builder wins over the environment. `XUDP_PCAP=FILE` records the fast path's frames, up to
 //! `XUDP_PCAP_MIB` mebibytes (256 by default).
@@ -81,7 +83,7 @@ pub use handle::QueueHandle;
 pub use interface::{FrameCounts, Interface, InterfaceBuilder};
 pub use path::{InterfacePath, Path, Transport};
 pub use reason::{Reason, ReasonKind};
-pub use settings::{Firewall, Mode, Queues, Wait};
+pub use settings::{Firewall, Mode, Polling, Queues, Wait};
 pub use socket::UdpSocket;
 pub use stats::{Counter, Stats};
 pub use stats_handle::StatsHandle;

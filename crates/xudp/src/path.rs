@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Queues, Reason};
+use crate::{Polling, Queues, Reason};
 
 /// How datagrams cross one interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +37,8 @@ pub struct InterfacePath {
     pub(crate) queues: Queues,
     pub(crate) numa_node: Option<u32>,
     pub(crate) huge_pages: bool,
+    pub(crate) polling: Polling,
+    pub(crate) steered_queue: Option<u32>,
     pub(crate) notes: Vec<String>,
     pub(crate) reason: Option<Reason>,
 }
@@ -49,6 +51,8 @@ impl InterfacePath {
             queues: Queues::default(),
             numa_node: None,
             huge_pages: false,
+            polling: Polling::Interrupts,
+            steered_queue: None,
             notes: Vec::new(),
             reason: Some(reason),
         }
@@ -79,6 +83,16 @@ impl InterfacePath {
         self.huge_pages
     }
 
+    /// What runs the driver's receive loop now, which may be less than was asked for.
+    pub fn polling(&self) -> Polling {
+        self.polling
+    }
+
+    /// The queue that the NIC [steers](crate::Builder::steering) the socket's port to now.
+    pub fn steered_queue(&self) -> Option<u32> {
+        self.steered_queue
+    }
+
     /// What was wanted and refused without stopping the fast path, such as a NUMA placement.
     pub fn notes(&self) -> &[String] {
         &self.notes
@@ -107,6 +121,12 @@ impl fmt::Display for InterfacePath {
         }
         if self.huge_pages {
             f.write_str(", huge pages")?;
+        }
+        if let Some(queue) = self.steered_queue {
+            write!(f, ", steered to queue {queue}")?;
+        }
+        if self.polling != Polling::Interrupts {
+            write!(f, ", {} polling", self.polling)?;
         }
         self.notes
             .iter()

@@ -84,6 +84,31 @@ pub enum Firewall {
 }
 words!(Firewall, "firewall policy", "respect" => Respect, "bypass" => Bypass);
 
+/// What runs the driver's receive loop.
+///
+/// A way that is not seen to work is not used: [`InterfacePath::polling`](crate::InterfacePath::polling)
+/// tells which is, and a note on the path says why.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Polling {
+    /// The NIC's interrupts.
+    #[default]
+    Interrupts,
+    /// Also a receive that spins, at one system call a turn. Recent kernels cannot do it on ixgbe
+    /// and i40e.
+    Busy,
+    /// A kernel thread for each queue, each of which takes a whole core. It needs Linux 6.19.
+    Threaded,
+}
+words!(Polling, "way to poll", "interrupts" => Interrupts, "busy" => Busy, "threaded" => Threaded);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Switch {
+    Off,
+    On,
+}
+words!(Switch, "switch", "off" => Off, "on" => On);
+
 /// A set of receive queues, written like `0` or `0-3,6`.
 ///
 /// ```
@@ -205,6 +230,8 @@ pub(crate) struct Settings {
     pub queues: Option<Queues>,
     pub wait: Wait,
     pub firewall: Firewall,
+    pub polling: Option<Polling>,
+    pub steering: bool,
     pub timestamps: bool,
     pub exclusive_multicast: bool,
 }

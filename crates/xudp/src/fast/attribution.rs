@@ -18,7 +18,7 @@ impl FastPath {
         let Some(seat) = self
             .seats
             .iter()
-            .find(|seat| seat.device.index() == envelope.interface)
+            .find(|seat| seat.interface == envelope.interface)
         else {
             return Counter::ReceivedOtherInterface;
         };

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
 use nix::sys::socket::{getsockopt, sockopt::SocketError};
+use xudp_host::ethtool::Ethtool;
+use xudp_host::nic::Tenancy;
 use xudp_host::{Link, Snapshot};
 use xudp_progs::{Attachment, Hook, Redirect};
 use xudp_umem::{Placement, Xsk};
@@ -14,25 +16,31 @@ use super::courier::Courier;
 use super::fork::{Birth, Heirs, NoFork, Withheld};
 use super::network::{FLUSH_PATIENCE, Network};
 use super::obstacle;
+use super::polling::Poller;
 use super::queue::Queue;
+use super::steering::Steerings;
 use super::table::Table;
 use crate::interface::DeviceRequest;
-use crate::{FrameCounts, InterfacePath, Queues, Reason, ReasonKind, Transport, lock};
+use crate::{FrameCounts, InterfacePath, Polling, Queues, Reason, ReasonKind, Transport, lock};
 
 /// What a device is assembled from.
 pub(super) struct Parts {
     pub program: Redirect,
-    pub attachment: Option<Attachment>,
+    pub tenancy: Tenancy<Ethtool, (Option<Attachment>, Hook)>,
     pub hook: Hook,
     pub xsks: Vec<(u32, Xsk)>,
     pub placements: Vec<Placement>,
     pub memory_limit: Option<usize>,
+    pub polling: Polling,
+    pub notes: Vec<String>,
 }
 
 pub(crate) struct Device {
     pub(super) courier: Courier,
     pub(super) queues: Vec<Arc<Queue>>,
-    attachment: Option<Attachment>,
+    pub(super) poller: Poller,
+    pub(super) steerings: Steerings,
+    tenancy: Mutex<Tenancy<Ethtool, (Option<Attachment>, Hook)>>,
     pub(super) heirs: Heirs,
     table: Mutex<Table>,
     /// Dropped after the table, so that the device is listed until it has closed.
@@ -85,11 +93,13 @@ impl Device {
     ) -> Result<Arc<Self>, Reason> {
         let Parts {
             program,
-            attachment,
+            tenancy,
             hook,
             xsks,
             placements,
             memory_limit,
+            polling,
+            notes,
         } = parts;
         let queue = |(id, mut xsk)| {
             super::capture::tap(&mut xsk, link.mac.unwrap_or_default());
@@ -124,14 +134,20 @@ impl Device {
                 .find_map(Placement::refusal)
                 .map(str::to_owned)
                 .into_iter()
+                .chain(notes)
                 .collect(),
+            polling: Polling::Interrupts,
+            steered_queue: None,
             reason: None,
         };
+        let attachment = tenancy
+            .attachment()
+            .and_then(|attached| attached.0.as_ref());
         let descriptors = queues
             .iter()
             .map(|queue| queue.doorbell.as_fd())
             .chain(program.descriptors())
-            .chain(attachment.as_ref().map(AsFd::as_fd))
+            .chain(attachment.map(AsFd::as_fd))
             .map(|descriptor| descriptor.as_raw_fd())
             .collect();
         let mappings = program.tables().mappings();
@@ -141,13 +157,15 @@ impl Device {
             .map_err(|error| obstacle::system("start a thread", &error))?;
         let device = Arc::new_cyclic(|device| Self {
             courier,
+            poller: Poller::start(network, link, &queues, polling),
+            steerings: Steerings::default(),
             table: Mutex::new(Table::new(
                 program,
                 link,
                 queues.iter().map(|queue| queue.ledger.clone()).collect(),
             )),
             queues,
-            attachment,
+            tenancy: Mutex::new(tenancy),
             heirs,
             listing: Listing {
                 network: Arc::clone(network),
@@ -196,6 +214,12 @@ impl Device {
         }
     }
 
+    /// Its network, if dropping a reference could close it.
+    pub(super) fn network_unless_kept(&self) -> Option<Arc<Network>> {
+        let may_close = !self.birth.is_inherited() && lock(&self.kept).is_none();
+        may_close.then(|| Arc::clone(&self.listing.network))
+    }
+
     pub fn release(&self) {
         if !self.birth.is_inherited() {
             drop(lock(&self.kept).take());
@@ -223,6 +247,12 @@ impl Device {
             .is_some_and(|bytes| Some(bytes) != self.memory_limit)
         {
             return open_with("another amount of memory".into());
+        }
+        if request
+            .polling
+            .is_some_and(|polling| polling != self.poller.asked)
+        {
+            return open_with(format!("the polling `{}`", self.poller.asked));
         }
         if request.zero_copy && self.clear_path.transport != Transport::ZeroCopy {
             return Err(no_zero_copy(&request.name));
@@ -292,12 +322,33 @@ impl Device {
     /// The path of the socket in that slot, or of the interface as such.
     pub(super) fn path_of(&self, slot: Option<u16>) -> InterfacePath {
         let table = self.table();
-        match table.check(slot) {
-            Ok(()) => InterfacePath {
-                name: table.name().to_owned(),
-                ..self.clear_path.clone()
-            },
-            Err(reason) => InterfacePath::kernel(table.name(), reason),
+        let name = table.name_for(slot).to_owned();
+        if let Err(reason) = table.check(slot) {
+            return InterfacePath::kernel(&name, reason);
+        }
+        drop(table);
+        let mut path = InterfacePath {
+            name,
+            ..self.clear_path.clone()
+        };
+        self.poller.describe(&self.queues, &mut path);
+        path
+    }
+
+    /// Undoes, at exit, what the end of the process would leave on the NIC or erase from it.
+    pub(super) fn leave_nic(&self) {
+        self.steerings.end_all();
+        self.poller.stop();
+        if lock(&self.tenancy).has_rules_to_keep() {
+            // No child may be made to close a descriptor that is no longer ours.
+            NoFork::begin().forget(self.listing.device.as_ptr());
+            self.detach();
+        }
+    }
+
+    fn detach(&self) {
+        for failure in lock(&self.tenancy).end() {
+            log::warn!("{failure}; `xudp detach` puts it back");
         }
     }
 
@@ -328,7 +379,8 @@ impl Drop for Device {
         let no_fork = NoFork::begin();
         no_fork.forget(self.listing.device.as_ptr());
         self.courier.stop();
+        self.poller.stop();
         self.queues.clear();
-        self.attachment.take();
+        self.detach();
     }
 }

@@ -36,6 +36,7 @@ pub(super) struct Lane {
 impl Lane {
     pub fn new(
         device: &Device,
+        interface: u32,
         queue: &Arc<Queue>,
         seat: usize,
         slot: u16,
@@ -44,7 +45,7 @@ impl Lane {
     ) -> Self {
         let origin = Origin {
             slot,
-            interface: device.index(),
+            interface,
             queue: queue.id as u16,
             target_flags: Target::HAS_PEER
                 | if profile.is_ipv6 {

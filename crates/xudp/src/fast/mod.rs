@@ -2,15 +2,15 @@
 //!
 //! ```text
 //! Network     one per namespace: the kernel's tables, the monitor thread, the watch on the twins
-//!  └ Device   one per interface: the XDP program and its table of sockets, the courier thread
+//!  └ Device   one per NIC: the XDP program and its table of sockets, the courier thread
 //!     └ Queue one per receive queue: an AF_XDP socket and its frames, behind one lock
 //!
 //! FastPath    one per socket
-//!  └ Seat     its place on one device
+//!  └ Seat     its place on one device, or on one VLAN of it
 //!     └ Lane  its share of one queue
 //! ```
 //!
-//! Locks are taken in this order: a network's `opening`, its `devices`, a device's table, one
+//! Locks are taken in this order: a network's `monitoring` or `opening`, its `devices`, a device's table, one
 //! queue, a list of sleepers. None is held while a call waits for traffic.
 
 mod attaching;
@@ -21,6 +21,7 @@ mod courier;
 mod device;
 mod fork;
 mod frame_sink;
+mod hold;
 mod lane;
 mod monitor;
 mod network;
@@ -28,6 +29,7 @@ mod obstacle;
 mod opening;
 mod outgoing;
 mod plan;
+mod polling;
 mod process;
 mod profile;
 mod queue;
@@ -36,6 +38,7 @@ mod receive;
 mod seat;
 mod send;
 mod sleepers;
+mod steering;
 mod table;
 mod twin_watch;
 mod wait;
@@ -49,11 +52,12 @@ pub(crate) use fork::Birth;
 pub(crate) use frame_sink::FrameSink;
 #[cfg(feature = "timing")]
 pub(crate) use frame_sink::{Accepted, Origin};
+pub(crate) use hold::Hold;
 
 use self::lane::Lane;
 use self::network::Network;
 use self::profile::Profile;
-use self::seat::Seat;
+use self::seat::{Seat, Site};
 use self::sleepers::Mailbox;
 use self::twin_watch::TwinSignal;
 use self::wait::ReadGate;
@@ -74,6 +78,8 @@ pub(crate) struct FastPath {
     /// It is inherited, and the parent knows that this process receives on it.
     claimed: AtomicBool,
     wait: Wait,
+    /// Whether a spin may have a driver to poll.
+    busy_polls: bool,
     connected: AtomicBool,
     /// The lane to read first, so that none starves.
     next_lane: AtomicUsize,
@@ -111,22 +117,33 @@ impl FastPath {
         if twin.is_adopted() {
             profile::check_adopted(twin)?;
         }
-        let mut devices: Vec<Arc<Device>> = Vec::new();
+        let mut devices: Vec<(Hold, Site)> = Vec::new();
         for name in obstacle::choose_interfaces(&network.snapshot(), &profile, settings)? {
             match network.device_for_socket(&name, &profile, settings) {
-                Ok(device) if devices.iter().any(|known| Arc::ptr_eq(known, &device)) => {}
-                Ok(device) => devices.push(device),
+                Ok((_, site))
+                    if devices
+                        .iter()
+                        .any(|known| known.1.interface == site.interface) => {}
+                Ok((device, site)) => devices.push((device.into(), site)),
                 Err(reason) => declined.push(InterfacePath::kernel(&name, reason)),
             }
         }
         let mailbox = Arc::new(Mailbox::new(
-            devices.iter().map(|device| device.queues.len()).sum(),
+            devices.iter().map(|(device, _)| device.queues.len()).sum(),
         ));
         let (mut seats, mut lanes) = (Vec::new(), Vec::new());
-        for device in devices {
-            match Seat::take(&device, &profile, &mailbox, seats.len(), &mut lanes) {
+        for (device, site) in devices {
+            match Seat::take(&device, &site, &profile, &mailbox, seats.len(), &mut lanes) {
                 Ok(seat) => seats.push(seat),
-                Err(reason) => declined.push(InterfacePath::kernel(&device.name(), reason)),
+                Err(reason) => declined.push(InterfacePath::kernel(&site.name, reason)),
+            }
+        }
+        for seat in seats.iter_mut().filter(|_| settings.steering) {
+            match seat.steer(&network) {
+                Err(reason) if settings.mode.insists() => {
+                    declined.push(InterfacePath::kernel(&seat.name(), reason))
+                }
+                _ => {}
             }
         }
         // Devices that this bind opened close again, unless they are kept.
@@ -135,6 +152,7 @@ impl FastPath {
         }
         seats.iter().for_each(|seat| seat.device.keep_if_new());
         let fast = Self {
+            busy_polls: seats.iter().any(|seat| seat.device.poller.is_busy()),
             lanes: lanes.into(),
             seats: seats.into(),
             network,
@@ -223,11 +241,11 @@ impl FastPath {
 
     pub fn queue_places(&self) -> Vec<QueuePlace> {
         let place = |lane: &Lane| {
-            let device = &self.seats[lane.seat].device;
+            let seat = &self.seats[lane.seat];
             QueuePlace {
-                interface: device.name(),
+                interface: seat.name(),
                 queue: lane.queue.id,
-                numa_node: device.nic_node,
+                numa_node: seat.device.nic_node,
             }
         };
         self.lanes.iter().map(place).collect()

@@ -49,6 +49,7 @@ impl Monitor {
             Some(until_tick.into()),
             None,
         );
+        let _borrowing_devices = crate::lock(&network.monitoring);
         if Instant::now() >= self.next_tick {
             self.tick(network);
             self.next_tick = Instant::now() + TICK;
@@ -74,6 +75,9 @@ impl Monitor {
             log::debug!("cannot recheck the network's state for now: {error}");
         }
         devices.iter().for_each(|device| device.check_up());
+        devices
+            .iter()
+            .for_each(|device| device.poller.notice(&device.queues));
         for queue in devices.iter().flat_map(|device| device.queues.iter()) {
             queue.doorbell.wake_receiver();
             if self.ticks.is_multiple_of(TICKS_PER_AUDIT) {

@@ -29,6 +29,8 @@ pub(super) struct Network {
     /// Grows whenever a plan for sending may have become wrong.
     version: AtomicU64,
     pub watch: OnceLock<Option<TwinWatch>>,
+    /// Held while the monitor may have a reference to a device.
+    pub monitoring: Mutex<()>,
     /// Held while a device opens, which may take seconds.
     pub opening: Mutex<()>,
     /// By interface index. An entry outlives its device until that has finished closing.
@@ -74,6 +76,7 @@ impl Network {
             version: AtomicU64::new(0),
             host,
             watch: OnceLock::new(),
+            monitoring: Mutex::new(()),
             opening: Mutex::new(()),
             devices: Mutex::default(),
         });
@@ -184,7 +187,8 @@ impl Network {
     }
 }
 
-/// Waits for every device to send what it was given. Runs at exit.
+/// Waits for every device to send what it was given, and undoes what would outlast the process.
+/// Runs at exit.
 pub(super) fn flush_all() {
     let deadline = Instant::now() + FLUSH_PATIENCE;
     // A forked child may have inherited the lock in its locked state, so never wait for good.
@@ -203,5 +207,6 @@ pub(super) fn flush_all() {
     };
     for device in networks.iter().flat_map(|network| network.devices()) {
         device.flush(deadline);
+        device.leave_nic();
     }
 }

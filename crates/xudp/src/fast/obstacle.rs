@@ -104,37 +104,56 @@ pub(super) fn find_link<'a>(snapshot: &'a Snapshot, name: &str) -> Result<&'a Li
     })
 }
 
+/// The device that takes the XDP program: a VLAN's NIC, or the link itself.
+pub(super) fn nic_of<'a>(snapshot: &'a Snapshot, link: &'a Link) -> &'a Link {
+    let lower = link.lower.filter(|_| link.vlan_id.is_some());
+    lower.and_then(|lower| snapshot.link(lower)).unwrap_or(link)
+}
+
+/// The VLAN devices on a link.
+pub(super) fn vlans_of(snapshot: &Snapshot, index: u32) -> impl Iterator<Item = &Link> {
+    let is_its_vlan =
+        move |upper: &&Link| upper.lower == Some(index) && upper.kind.as_deref() == Some("vlan");
+    snapshot.links().iter().filter(is_its_vlan)
+}
+
+fn unsuitable(text: String) -> Result<(), Reason> {
+    Err(Reason::new(Kind::InterfaceUnsuitable, text))
+}
+
 /// What rules out opening an interface, and pauses one that is open.
 pub(super) fn check_link(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
+    let nic = nic_of(snapshot, link);
+    check_nic(snapshot, nic)?;
+    if nic.index != link.index {
+        check_vlan(link, nic)?;
+        check_standing(snapshot, link)?;
+    }
+    Ok(())
+}
+
+fn check_nic(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
     let name = &link.name;
-    let unsuitable = |text: String| Err(Reason::new(Kind::InterfaceUnsuitable, text));
     if link.loopback || link.mac.is_none() {
         return unsuitable(format!("{name} is not an Ethernet NIC; use one that is"));
     }
     if let Some(kind) = link.kind.as_deref().filter(|&kind| kind != "veth") {
         return unsuitable(format!(
-            "{name} is a {kind} device, whose work the kernel does; use a NIC or a veth"
+            "{name} is a {kind} device, whose work the kernel does; use a NIC or a veth, or one 802.1Q VLAN of it in the same namespace"
         ));
     }
+    check_standing(snapshot, link)?;
+    check_stripped_tags(snapshot, link)
+}
+
+fn check_standing(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
+    let name = &link.name;
     if let Some(master) = link.master {
         let master = snapshot
             .link(master)
             .map_or("another device", |master| &master.name);
         return unsuitable(format!(
             "{name} is a port of {master}, which must see its frames; use a NIC that stands alone"
-        ));
-    }
-    let is_its_vlan =
-        |upper: &&Link| upper.lower == Some(link.index) && upper.kind.as_deref() == Some("vlan");
-    if let Some(vlan) = snapshot
-        .links()
-        .iter()
-        .find(is_its_vlan)
-        .filter(|_| link.strips_vlan_tags)
-    {
-        return unsuitable(format!(
-            "{name} strips VLAN tags, so XDP cannot tell its frames from those of {}; run `ethtool -K {name} rxvlan off`",
-            vlan.name
         ));
     }
     if !link.up {
@@ -146,11 +165,57 @@ pub(super) fn check_link(snapshot: &Snapshot, link: &Link) -> Result<(), Reason>
     Ok(())
 }
 
+/// A frame whose tag was stripped looks untagged to XDP, so none may be able to arrive.
+fn check_stripped_tags(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
+    if !link.strips_vlan_tags {
+        return Ok(());
+    }
+    let (name, is_veth) = (&link.name, link.kind.is_some());
+    let others = match vlans_of(snapshot, link.index).next() {
+        Some(vlan) => &vlan.name,
+        // A veth never filters, and only a VLAN device on its peer takes a tag out of the frame.
+        None if is_veth => return Ok(()),
+        None if link.promiscuous => "other VLANs, which promiscuous mode lets in",
+        None if !link.filters_vlan_tags => "other VLANs, which it does not filter",
+        None => return Ok(()),
+    };
+    let on_peer = if is_veth {
+        ", and `ethtool -K PEER txvlan off`"
+    } else {
+        ""
+    };
+    unsuitable(format!(
+        "{name} strips VLAN tags, so XDP cannot tell its frames from those of {others}; run `ethtool -K {name} rxvlan off`{on_peer}"
+    ))
+}
+
+fn check_vlan(vlan: &Link, nic: &Link) -> Result<(), Reason> {
+    let name = &vlan.name;
+    if vlan.vlan_id == Some(0) {
+        return unsuitable(format!(
+            "{name} has the VLAN id 0, which only carries priorities; use {}",
+            nic.name
+        ));
+    }
+    if vlan.mac != nic.mac {
+        return unsuitable(format!(
+            "{name} has a MAC address of its own; give it that of {}",
+            nic.name
+        ));
+    }
+    if vlan.maps_priorities {
+        return unsuitable(format!(
+            "{name} tags frames with priorities, which only the kernel knows; make it without egress-qos-map"
+        ));
+    }
+    Ok(())
+}
+
 /// What pauses an open interface.
 pub(super) fn check_open_link(snapshot: &Snapshot, index: u32) -> Result<&Link, Reason> {
     let link = snapshot.link(index).ok_or_else(removed)?;
     check_link(snapshot, link)?;
-    if !link.carrier {
+    if !link.carrier || !nic_of(snapshot, link).carrier {
         return Err(Reason::new(
             Kind::LinkDown,
             format!(

@@ -2,11 +2,12 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
-use xudp_host::{Link, Snapshot};
+use xudp_host::ethtool::Ethtool;
+use xudp_host::nic::{self, Journal};
+use xudp_host::{Conditions, Driver, Link, Snapshot, ZeroCopy};
 use xudp_progs::{Hook, Redirect};
 use xudp_umem::{FRAME_SIZE, Step, Umem, UmemBuilder, Xsk};
 
@@ -14,6 +15,7 @@ use super::attaching::{attach, load};
 use super::device::{Device, Parts};
 use super::network::Network;
 use super::profile::Profile;
+use super::seat::Site;
 use super::{obstacle, process};
 use crate::interface::DeviceRequest;
 use crate::settings::{MAX_QUEUES, Settings};
@@ -26,30 +28,34 @@ const DEFAULT_PER_INTERFACE: usize = 224 << 20;
 /// Enough for two messages of the most segments.
 const LEAST_PER_QUEUE: usize = 512 << 10;
 const MOST_PER_QUEUE: usize = UmemBuilder::MAX_FRAMES as usize * FRAME_SIZE;
-/// An ixgbe takes seconds to find its link again after an attach.
-const CARRIER_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Network {
-    /// The device that a new socket would use, opened if need be.
+    /// The device that a new socket would use, opened if need be, and its site there.
     pub fn device_for_socket(
         self: &Arc<Self>,
         name: &str,
         profile: &Profile,
         settings: &Settings,
-    ) -> Result<Arc<Device>, Reason> {
+    ) -> Result<(Arc<Device>, Site), Reason> {
         let snapshot = self.snapshot();
-        obstacle::check_socket(
-            &snapshot,
-            obstacle::find_link(&snapshot, name)?.index,
-            profile,
-        )?;
+        let link = obstacle::find_link(&snapshot, name)?;
+        obstacle::check_socket(&snapshot, link.index, profile)?;
+        if link.vlan_id.is_some() {
+            obstacle::check_link(&snapshot, link)?;
+        }
+        let site = Site {
+            interface: link.index,
+            name: link.name.clone(),
+            vlan: link.vlan_id,
+        };
         let request = DeviceRequest {
             name: name.to_owned(),
             queues: settings.queues.clone(),
             zero_copy: settings.mode == Mode::ZeroCopy,
+            polling: settings.polling,
             memory_limit: None,
         };
-        self.open(&[request]).map(|[device]| device)
+        self.open(&[request]).map(|[device]| (device, site))
     }
 
     /// Opens the interfaces, on common memory if there are several. One alone may be open already.
@@ -76,9 +82,8 @@ impl Network {
     fn find_open(&self, requests: &[DeviceRequest]) -> Result<Option<Arc<Device>>, Reason> {
         let snapshot = self.snapshot();
         for request in requests {
-            if let Some(device) =
-                self.find_device(obstacle::find_link(&snapshot, &request.name)?.index)
-            {
+            let link = obstacle::find_link(&snapshot, &request.name)?;
+            if let Some(device) = self.find_device(obstacle::nic_of(&snapshot, link).index) {
                 return device.check_request(request).map(|()| Some(device));
             }
         }
@@ -112,38 +117,91 @@ impl Network {
             .collect::<Result<_, _>>()?;
         let mut devices = Vec::new();
         for ((request, (link, _)), program) in requests.iter().zip(&checked).zip(programs) {
-            let (attachment, hook) = attach(&program, link, request.zero_copy)?;
-            if link.carrier {
-                self.await_carrier(link.index);
-            }
-            let xsks = bind(&program, link, queues, &mut memory, hook, request.zero_copy)?;
-            let placements = memory.iter().map(|umem| umem.placement().clone()).collect();
-            let parts = Parts {
-                program,
-                attachment,
-                hook,
-                xsks,
-                placements,
-                memory_limit: request.memory_limit,
-            };
-            devices.push(Device::assemble(self, link, parts)?);
+            devices.push(self.open_one(request, link, queues, program, &mut memory)?);
         }
         Ok(devices)
     }
 
-    /// Waits out the loss of link that an attach causes on many NICs.
-    fn await_carrier(&self, index: u32) {
-        let deadline = Instant::now() + CARRIER_PATIENCE;
-        loop {
-            self.refresh();
-            if self.snapshot().link(index).is_none_or(|link| link.carrier)
-                || Instant::now() > deadline
-            {
-                return;
+    fn open_one(
+        self: &Arc<Self>,
+        request: &DeviceRequest,
+        link: &Link,
+        queues: &Queues,
+        program: Redirect,
+        memory: &mut [Umem],
+    ) -> Result<Arc<Device>, Reason> {
+        let card =
+            Ethtool::open(&link.name).map_err(|error| obstacle::system("open a socket", &error))?;
+        // A link that is down may be on its way back from the last process's detach.
+        let bounces = Driver::of(link).is_none_or(|driver| driver.attach_restarts)
+            && (link.carrier || link.has_had_carrier);
+        let (tenancy, (xsks, hook)) = nic::set_up(
+            card,
+            Journal::of(self.id(), link.index),
+            || attach(&program, link, request.zero_copy),
+            || !bounces || self.link_is_back(link.index),
+            |&(_, hook)| {
+                bind(&program, link, queues, memory, hook, request.zero_copy)
+                    .map(|xsks| (xsks, hook))
+            },
+        )
+        .map_err(|reason| match (reason.kind(), refusal(link)) {
+            (Kind::NoZeroCopy | Kind::Memory | Kind::System, Some(refusal)) => {
+                let kind = if request.zero_copy {
+                    Kind::NoZeroCopy
+                } else {
+                    reason.kind()
+                };
+                Reason::new(kind, format!("{reason} ({refusal})"))
             }
-            std::thread::sleep(Duration::from_millis(10));
+            _ => reason,
+        })?;
+        let mut notes = tenancy.failures().to_vec();
+        if !xsks.iter().all(|(_, xsk)| xsk.doorbell().is_zero_copy()) {
+            notes.extend(refusal(link));
         }
+        let parts = Parts {
+            program,
+            tenancy,
+            hook,
+            xsks,
+            placements: memory.iter().map(|umem| umem.placement().clone()).collect(),
+            memory_limit: request.memory_limit,
+            polling: request.polling.unwrap_or_default(),
+            notes,
+        };
+        Device::assemble(self, link, parts)
     }
+
+    /// Whether the NIC and its VLANs can send. It asks the kernel, whose event for a lost carrier
+    /// may come a second late.
+    fn link_is_back(&self, index: u32) -> bool {
+        if let Err(error) = self.host.recheck() {
+            log::debug!("cannot recheck the network's state for now: {error}");
+        }
+        self.refresh();
+        let snapshot = self.snapshot();
+        let mut links = snapshot
+            .link(index)
+            .into_iter()
+            .chain(obstacle::vlans_of(&snapshot, index));
+        links.all(|link| !link.up || link.carrier && link.running)
+    }
+}
+
+/// Why the link's driver refuses native XDP or zero-copy, and the cure, where its errno says neither.
+fn refusal(link: &Link) -> Option<String> {
+    let driver = Driver::of(link)?;
+    if driver.zero_copy == ZeroCopy::GenericOnly {
+        return Some(format!(
+            "{} cannot redirect to AF_XDP; use the physical function",
+            driver.name
+        ));
+    }
+    let conditions = (!driver.limits.is_empty()).then(|| Conditions::read(link))?;
+    let refusals = driver.refusals(&conditions);
+    let texts: Vec<String> = refusals.iter().map(ToString::to_string).collect();
+    Some(texts.join("; also, ")).filter(|text| !text.is_empty())
 }
 
 fn check<'a>(
@@ -152,6 +210,7 @@ fn check<'a>(
 ) -> Result<(&'a Link, Queues), Reason> {
     let link = obstacle::find_link(snapshot, &request.name)?;
     obstacle::check_link(snapshot, link)?;
+    let link = obstacle::nic_of(snapshot, link);
     let count = link.rx_queues.clamp(1, MAX_QUEUES);
     let queues = request
         .queues

@@ -64,12 +64,19 @@ pub(super) struct Router {
     snapshot: Arc<Snapshot>,
     /// The network's version when the snapshot was taken.
     version: u64,
-    /// The interface's MAC address, while it is usable.
-    mac: Option<[u8; 6]>,
+    /// The interfaces that plans were made for at this version: the NIC, and its VLANs.
+    egresses: Vec<(u32, Option<Egress>)>,
     firewalled: bool,
     /// `None` where the kernel refused, or the source is not ours.
     answers: HashMap<Question, Option<Route>>,
     last_answer: Option<(Question, Option<Route>)>,
+}
+
+/// What the frames of a usable interface begin with.
+#[derive(Clone, Copy)]
+struct Egress {
+    mac: [u8; 6],
+    vlan: Option<u16>,
 }
 
 /// Which queue a plan is made for.
@@ -86,7 +93,7 @@ impl Router {
         Self {
             snapshot,
             version: Plan::NEVER,
-            mac: None,
+            egresses: Vec::with_capacity(1),
             firewalled: true,
             answers: HashMap::new(),
             last_answer: None,
@@ -124,12 +131,36 @@ impl Router {
             self.answers.clear();
             self.last_answer = None;
         }
-        let link = obstacle::check_open_link(&snapshot, place.interface)
-            .ok()
-            .filter(|_| !place.is_retired);
-        self.mac = link.and_then(|link| link.mac);
+        self.egresses.clear();
         self.firewalled = snapshot.firewall().is_some();
         (self.snapshot, self.version) = (snapshot, version);
+    }
+
+    #[inline(always)]
+    fn egress(&mut self, place: &Place<'_>) -> Option<Egress> {
+        match self
+            .egresses
+            .iter()
+            .find(|known| known.0 == place.interface)
+        {
+            Some(known) => known.1,
+            None => self.learn_egress(place),
+        }
+    }
+
+    #[cold]
+    fn learn_egress(&mut self, place: &Place<'_>) -> Option<Egress> {
+        let link = obstacle::check_open_link(&self.snapshot, place.interface)
+            .ok()
+            .filter(|_| !place.is_retired);
+        let egress = link.and_then(|link| {
+            Some(Egress {
+                mac: link.mac?,
+                vlan: link.vlan_id,
+            })
+        });
+        self.egresses.push((place.interface, egress));
+        egress
     }
 
     #[inline(always)]
@@ -182,9 +213,10 @@ impl Router {
             self.aim_multicast(&mut question, profile, ip)
                 .ok_or(UNSURE)?;
         }
+        let egress = self.egress(place);
         let route = self
             .ask(place.network, question, ip)
-            .ok_or(if self.mac.is_some() {
+            .ok_or(if egress.is_some() {
                 UNSURE
             } else {
                 Counter::SentFastPathOff
@@ -197,7 +229,7 @@ impl Router {
             RouteKind::Multicast if route.gateway.is_none() => {}
             _ => return Err(UNSURE),
         }
-        let source_mac = self.mac.ok_or(Counter::SentFastPathOff)?;
+        let egress = egress.ok_or(Counter::SentFastPathOff)?;
         let source = Endpoint::new(
             question.source.or(route.source).ok_or(UNSURE)?,
             profile.local.port(),
@@ -220,9 +252,9 @@ impl Router {
             _ => false,
         };
         let flow = Flow {
-            source_mac,
+            source_mac: egress.mac,
             destination_mac,
-            vlan: None,
+            vlan: egress.vlan,
             source,
             destination: peer,
             traffic_class,

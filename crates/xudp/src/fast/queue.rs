@@ -36,6 +36,8 @@ pub(crate) struct Queue {
     pub(super) stalled: AtomicBool,
     /// The slot of the socket whose send stalled last.
     pub(super) last_stalled: AtomicU16,
+    /// Whether busy polling was asked for, and is seen to work.
+    pub(super) busy_polls: AtomicBool,
     /// Sleepers and event loops that each frame on this queue wakes.
     pub(super) watchers: AtomicU32,
     #[cfg(feature = "unstable-internals")]
@@ -94,6 +96,7 @@ impl Queue {
             retired: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
             last_stalled: AtomicU16::new(0),
+            busy_polls: AtomicBool::new(false),
             watchers: AtomicU32::new(0),
             #[cfg(feature = "unstable-internals")]
             kicks_held: AtomicBool::new(false),

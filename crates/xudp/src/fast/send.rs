@@ -316,18 +316,16 @@ impl FastPath {
                 return Ok(());
             }
             Stop::Again => return Ok(()),
-            Stop::Interface(index) => match self
-                .seats
-                .iter()
-                .position(|seat| seat.device.index() == index)
-            {
-                Some(position) => {
-                    self.last_seat(scope).store(position, Relaxed);
-                    cursor.lane = self.sending_lane(scope);
-                    return Ok(());
+            Stop::Interface(index) => {
+                match self.seats.iter().position(|seat| seat.interface == index) {
+                    Some(position) => {
+                        self.last_seat(scope).store(position, Relaxed);
+                        cursor.lane = self.sending_lane(scope);
+                        return Ok(());
+                    }
+                    None => Counter::SentOtherInterface,
                 }
-                None => Counter::SentOtherInterface,
-            },
+            }
         };
         let outcome = twin.send(message, flags, reason);
         match (&outcome, twin.write_gate_in_use()) {

@@ -14,6 +14,7 @@ use xudp_wire::Endpoint;
 
 use super::obstacle;
 use super::profile::Profile;
+use super::seat::Site;
 use crate::multicast::MembershipChange;
 use crate::{Reason, ReasonKind};
 
@@ -21,6 +22,7 @@ use crate::{Reason, ReasonKind};
 pub(super) const MAX_FRAME: usize = 3500;
 
 struct Claim {
+    site: Site,
     profile: Profile,
     generation: u32,
     memberships: Vec<Membership>,
@@ -37,6 +39,8 @@ pub(super) struct Table {
     /// What pauses every socket.
     obstacle: Option<Reason>,
     removed: bool,
+    /// The VLAN interfaces that have had a socket.
+    vlans: Vec<u32>,
     /// By slot.
     claims: Vec<Option<Claim>>,
     /// The slots on each port, oldest first.
@@ -62,6 +66,7 @@ impl Table {
                 "the interface is still being opened",
             )),
             removed: false,
+            vlans: Vec::new(),
             claims: vec![None],
             ports: HashMap::new(),
             vacant: VecDeque::new(),
@@ -75,6 +80,12 @@ impl Table {
 
     pub fn name(&self) -> &str {
         &self.link.name
+    }
+
+    /// The name of the slot's site, or of the NIC.
+    pub fn name_for(&self, slot: Option<u16>) -> &str {
+        let claim = slot.and_then(|slot| self.claim(slot));
+        claim.map_or(self.name(), |claim| &claim.site.name)
     }
 
     pub fn is_removed(&self) -> bool {
@@ -108,6 +119,20 @@ impl Table {
         if let Some(link) = link {
             self.link = link.clone();
         }
+        for site in self
+            .claims
+            .iter_mut()
+            .flatten()
+            .map(|claim| &mut claim.site)
+        {
+            if let Some(link) = snapshot.link(site.interface) {
+                site.name.clone_from(&link.name);
+            }
+        }
+        self.describe(snapshot);
+    }
+
+    fn describe(&mut self, snapshot: &Snapshot) {
         self.obstacle = self.describe_host(snapshot).err();
         self.ports.keys().for_each(|&port| self.publish(port));
     }
@@ -158,10 +183,25 @@ impl Table {
             );
             return Err(Reason::new(ReasonKind::Setting, text));
         }
-        let told = self.program.set_addresses(addresses).and_then(|()| {
-            self.program
-                .set_sources(snapshot.accepted_sources(link.index))
-        });
+        self.vlans
+            .retain(|&interface| snapshot.link(interface).is_some());
+        let vlans = self
+            .vlans
+            .iter()
+            .filter_map(|&interface| snapshot.link(interface));
+        let sources: Vec<_> = vlans
+            .chain([link])
+            .map(|link| {
+                (
+                    link.vlan_id.unwrap_or(0),
+                    snapshot.accepted_sources(link.index),
+                )
+            })
+            .collect();
+        let told = self
+            .program
+            .set_addresses(addresses)
+            .and_then(|()| self.program.set_sources(&sources));
         told.map_err(|error| Reason::new(ReasonKind::System, error.to_string()))
     }
 
@@ -186,14 +226,17 @@ impl Table {
                 "a forked child receives on this socket too; bind after forking for the fast path",
             )),
             (None, Some(snapshot), Some(claim)) => {
-                obstacle::check_socket(snapshot, self.link.index, &claim.profile)
+                if claim.site.vlan.is_some() {
+                    obstacle::check_open_link(snapshot, claim.site.interface)?;
+                }
+                obstacle::check_socket(snapshot, claim.site.interface, &claim.profile)
             }
             _ => Ok(()),
         }
     }
 
     /// Finds a slot and a generation for a socket. The program learns of it at `open`.
-    pub fn reserve(&mut self, profile: &Profile) -> Result<(u16, u32), Reason> {
+    pub fn reserve(&mut self, site: &Site, profile: &Profile) -> Result<(u16, u32), Reason> {
         // While the application holds datagrams of a closed socket, they count against its slot.
         let is_settled = |&slot: &u16| {
             self.ledgers
@@ -223,7 +266,14 @@ impl Table {
             }
         };
         self.generation = self.generation.wrapping_add(1);
+        if site.vlan.is_some() && !self.vlans.contains(&site.interface) {
+            self.vlans.push(site.interface);
+            if let Some(snapshot) = self.snapshot.clone() {
+                self.describe(&snapshot);
+            }
+        }
         let claim = Claim {
+            site: site.clone(),
             profile: *profile,
             generation: self.generation,
             memberships: Vec::new(),
@@ -287,7 +337,7 @@ impl Table {
             source: change.source.map(mapped),
             slot,
         };
-        let is_here = interface == Some(self.link.index);
+        let is_here = interface == Some(claim.site.interface);
         if is_here || interface.is_none() || !change.join && change.via.is_unspecified() {
             // Joining one source narrows a membership of all, and leaving a group leaves all its sources.
             let ends = |known: &mut Membership| {
@@ -312,9 +362,11 @@ impl Table {
             .rev()
             .filter_map(|&slot| Some((slot, self.claim(slot)?)))
             .collect();
-        claims.sort_by_key(|(_, claim)| Reverse(rank(&claim.profile)));
+        claims.sort_by_key(|(_, claim)| (claim.site.vlan, Reverse(rank(&claim.profile))));
         let mut entries = Vec::with_capacity(claims.len());
-        for peers in claims.chunk_by(|(_, a), (_, b)| shares_flows(&a.profile, &b.profile)) {
+        for peers in claims.chunk_by(|(_, a), (_, b)| {
+            a.site.vlan == b.site.vlan && shares_flows(&a.profile, &b.profile)
+        }) {
             for (share, &(slot, claim)) in peers.iter().enumerate() {
                 let share = (share as u16, peers.len() as u16);
                 entries.push((
@@ -322,7 +374,9 @@ impl Table {
                     entry(
                         claim,
                         share,
-                        claims.len() == 1,
+                        claims
+                            .iter()
+                            .all(|other| other.0 == slot || other.1.site.vlan != claim.site.vlan),
                         self.check(Some(slot)).is_err(),
                     ),
                 ));
@@ -372,5 +426,6 @@ fn entry(claim: &Claim, share: (u16, u16), is_alone: bool, is_paused: bool) -> S
         budget: profile.receive_budget,
         flags: flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum(),
         share,
+        vlan: claim.site.vlan.unwrap_or(0),
     }
 }

@@ -149,7 +149,8 @@ impl FastPath {
         };
         let mut lookout = self.lanes[likely].queue.doorbell.lookout();
         loop {
-            for _ in 0..TURNS {
+            let turns = if self.busy_poll(scope) { 1 } else { TURNS };
+            for _ in 0..turns {
                 lookout.prefetch();
                 if self.has_news(scope) && self.try_receive(twin, scope, sink, flags)? {
                     return Ok(true);
