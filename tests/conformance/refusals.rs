@@ -7,6 +7,11 @@ use crate::harness::*;
 #[test]
 fn frames_for_other_hosts_are_ignored_even_in_promiscuous_mode() {
     compare(|run| {
+        if !run.is_veth() {
+            // A promiscuous NIC that strips VLAN tags is left to the kernel.
+            let arguments = format!("-K {} rxvlan off", run.a.interface);
+            run.a.tool("ethtool", arguments).unwrap();
+        }
         run.ip("link set IF promisc on");
         for family in [V4, V6] {
             let socket = run.bind(family.wildcard());

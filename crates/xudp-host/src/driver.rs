@@ -16,7 +16,7 @@ use crate::netlink::{Netlink, put};
 pub enum ZeroCopy {
     /// In every kernel that xudp supports.
     Yes,
-    /// In Linux 6.18, and not in 6.12.
+    /// In Linux 7.3, and not in 6.12.
     RecentKernels,
     /// Copy mode, from the driver's XDP hook.
     No,

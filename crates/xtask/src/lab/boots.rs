@@ -25,10 +25,45 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Igb,
         },
-        tests: &[Tests {
-            target: "testbed",
-            filters: &["lab::", "pair::default_", "--include-ignored"],
-        }],
+        tests: &[
+            Tests {
+                target: "testbed",
+                filters: &["lab::", "pair::default_", "--include-ignored"],
+            },
+            Tests {
+                target: "lab",
+                filters: &["--include-ignored"],
+            },
+        ],
+    },
+    // Each test resets the NICs, and a comparison does so twice. The whole suites would take half an
+    // hour, so these are the tests in which a driver can make a difference.
+    Boot {
+        name: "conformance",
+        machine: Machine {
+            kernel: Kernel::New,
+            nic: Nic::Igb,
+        },
+        tests: &[
+            Tests {
+                target: "conformance",
+                filters: &[
+                    "sending::datagrams_of_every_size",
+                    "receiving::datagrams_of_every_size",
+                    "frames::padding_and_trailing_bytes",
+                    "frames::fragments_are_reassembled",
+                    "multicast::a_group_arrives_from_its_join",
+                    "refusals::bad_checksums",
+                    "refusals::other_vlans",
+                    "devices::a_vlan_device",
+                    "devices::a_bond",
+                ],
+            },
+            Tests {
+                target: "fast_path",
+                filters: &["echo::both_families", "budgets::holding_every_frame"],
+            },
+        ],
     },
     Boot {
         name: "virtio",
@@ -36,10 +71,16 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Virtio,
         },
-        tests: &[Tests {
-            target: "testbed",
-            filters: &["lab::nics_do_zero_copy", "--include-ignored"],
-        }],
+        tests: &[
+            Tests {
+                target: "testbed",
+                filters: &["lab::nics_do_zero_copy", "--include-ignored"],
+            },
+            Tests {
+                target: "lab",
+                filters: &["traffic::udp_rr", "--include-ignored"],
+            },
+        ],
     },
     Boot {
         name: "tracing",
@@ -70,6 +111,14 @@ pub const BOOTS: &[Boot] = &[
             Tests {
                 target: "profile",
                 filters: &["kernel::", "--include-ignored"],
+            },
+            Tests {
+                target: "lab",
+                filters: &["traffic::udp_rr", "--include-ignored"],
+            },
+            Tests {
+                target: "fast_path",
+                filters: &["opening::three_capabilities"],
             },
         ],
     },
