@@ -84,9 +84,10 @@ struct datagram {
 	__be16 source_port, port;
 	__u32 family; /* TAKES_V4 or TAKES_V6 */
 	__u32 length; /* after the Ethernet header, with any tag */
-	__u32 to_group;
-	__u32 vlan;
+	__u16 to_group, vlan;
 };
+/* Without CAP_PERFMON, the verifier lets no padding reach a global function. */
+_Static_assert(sizeof(struct datagram) == __builtin_offsetof(struct datagram, vlan) + 2, "padded");
 
 /*
  * Replaces the MAC addresses of a redirected frame, which have done their job. Unlike XDP metadata,
