@@ -1,0 +1,127 @@
+//! One-way traffic between two pinned threads.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use xudp_testbed::{Pair, pin_to_cpu};
+
+/// Datagrams for each call.
+pub const BATCH: usize = 64;
+pub const WARMUP: Duration = Duration::from_millis(8);
+pub const ROUND: Duration = Duration::from_millis(40);
+
+/// Sends a batch, and returns how many datagrams went.
+pub type Sender = Box<dyn FnMut() -> Result<usize> + Send>;
+/// Reads what has come, waiting a few milliseconds at most, and returns how many datagrams.
+pub type Receiver = Box<dyn FnMut() -> Result<usize> + Send>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cpus {
+    pub sender: usize,
+    pub receiver: usize,
+}
+
+/// What holds the two ends back. By default nothing does.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// The sender's time between two datagrams, on average.
+    pub interval: Duration,
+    /// The reader's work on each datagram.
+    pub work: Duration,
+}
+
+/// In millions of datagrams a second.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    pub sent: f64,
+    pub received: f64,
+}
+
+pub trait Contender: Send {
+    fn round(&mut self, cpus: Cpus, pace: Pace) -> Result<Rates>;
+
+    /// Fails unless the datagrams took the path that the name promises.
+    fn check_path(&self) -> Result<()>;
+}
+
+/// Both ends in this process: the sender at `pair.b`, the receiver at `pair.a`.
+pub struct Flow {
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub bypasses_kernel: bool,
+    pub pair: Pair,
+}
+
+impl Contender for Flow {
+    fn round(&mut self, cpus: Cpus, pace: Pace) -> Result<Rates> {
+        let (sender, receiver) = (&mut self.sender, &mut self.receiver);
+        let (start, sending) = (Instant::now(), &AtomicBool::new(true));
+        let (sent, received) = thread::scope(|scope| {
+            let sent = scope.spawn(move || {
+                let mut due = start;
+                let rate = rate(cpus.sender, start, || {
+                    spin_until(due);
+                    let count = sender()?;
+                    due += pace.interval * count as u32;
+                    Ok(count)
+                });
+                sending.store(false, Relaxed);
+                rate
+            });
+            let received = scope.spawn(move || {
+                let rate = rate(cpus.receiver, start, || {
+                    let count = receiver()?;
+                    if !pace.work.is_zero() {
+                        spin_until(Instant::now() + pace.work * count as u32);
+                    }
+                    Ok(count)
+                })?;
+                // The next round must not find a backlog.
+                while sending.load(Relaxed) | (receiver()? > 0) {}
+                anyhow::Ok(rate)
+            });
+            (sent.join(), received.join())
+        });
+        let panicked = |_| anyhow!("a thread panicked");
+        Ok(Rates {
+            sent: sent.map_err(panicked)??,
+            received: received.map_err(panicked)??,
+        })
+    }
+
+    fn check_path(&self) -> Result<()> {
+        check_path(&self.pair, self.bypasses_kernel)
+    }
+}
+
+/// Asks the two kernels whether their UDP has seen any of the traffic.
+pub fn check_path(pair: &Pair, bypasses_kernel: bool) -> Result<()> {
+    let (near, far) = (pair.b.udp_counters()?, pair.a.udp_counters()?);
+    let unseen = [near.out_datagrams, far.in_datagrams + far.no_ports].map(|count| count == 0);
+    anyhow::ensure!(
+        unseen == [bypasses_kernel; 2],
+        "the datagrams took another path: {near:?}, {far:?}"
+    );
+    Ok(())
+}
+
+/// Repeats `step` for one round, and returns the Mpps after the warm-up.
+fn rate(cpu: usize, start: Instant, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
+    pin_to_cpu(cpu)?;
+    while start.elapsed() < WARMUP {
+        step()?;
+    }
+    let (from, mut count) = (Instant::now(), step()?);
+    while start.elapsed() < WARMUP + ROUND {
+        count += step()?;
+    }
+    Ok(count as f64 / from.elapsed().as_secs_f64() / 1e6)
+}
+
+fn spin_until(moment: Instant) {
+    while Instant::now() < moment {
+        std::hint::spin_loop();
+    }
+}
