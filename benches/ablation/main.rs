@@ -15,7 +15,7 @@ use serde_json::json;
 use xudp_testbed::{allowed_cpus, privileged};
 use xudp_umem::Umem;
 use xudp_workspace::bench::{self, Copies, Report};
-use xudp_workspace::rig::{Stand, Traffic};
+use xudp_workspace::rig::{BURST, Stand, Traffic};
 
 use forwarder::{Buffers, Forwarder};
 
@@ -135,7 +135,14 @@ fn main() -> Result<()> {
         let size = FRAME_SIZES[case / measurable.len()] - OVERHEAD;
         let stand = stands[case % measurable.len()].for_round(calls / cases);
         calls += 1;
-        stand.rate(Traffic { size, flows: 1 }, &cpus)
+        stand.rate(
+            Traffic {
+                size,
+                flows: 1,
+                burst: BURST,
+            },
+            &cpus,
+        )
     })?;
     bench::side_by_side(stands, drop);
 

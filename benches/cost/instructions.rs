@@ -4,23 +4,23 @@ use std::process::{self, Command};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use xudp_workspace::rig::{BURST, Server};
+use xudp_workspace::rig::Server;
 
 /// Marks the run under callgrind.
 pub const ARGUMENT: &str = "--under-callgrind";
 
 /// The only function in which callgrind counts.
 #[inline(never)]
-fn counted_echo(server: &mut dyn Server) -> Result<()> {
-    std::hint::black_box(server.echo(BURST))
+fn counted_echo(server: &mut dyn Server, count: usize) -> Result<()> {
+    std::hint::black_box(server.echo(count))
 }
 
 /// The clock of the run under callgrind, which writes a file for each burst.
-pub fn clock(server: &mut dyn Server) -> Result<f64> {
-    counted_echo(server).map(|()| 0.0)
+pub fn clock(server: &mut dyn Server, count: usize) -> Result<f64> {
+    counted_echo(server, count).map(|()| 0.0)
 }
 
-/// The count of each of the `cases` that the run under callgrind measures.
+/// The count for one burst of each of the `cases` that the run under callgrind measures.
 pub fn count(cases: usize) -> Result<Vec<f64>> {
     let valgrind = xudp_testbed::find_tool("valgrind")?;
     let folder = env::temp_dir().join(format!("xudp-cost-{}", process::id()));
@@ -45,8 +45,7 @@ pub fn count(cases: usize) -> Result<Vec<f64>> {
             "callgrind saw {} bursts in {cases} cases",
             bursts.len()
         );
-        let each =
-            |bursts: &[f64]| xudp_workspace::bench::median(bursts.iter().copied()) / BURST as f64;
+        let each = |bursts: &[f64]| xudp_workspace::bench::median(bursts.iter().copied());
         Ok(bursts.chunks(bursts.len() / cases).map(each).collect())
     })();
     fs::remove_dir_all(&folder)?;

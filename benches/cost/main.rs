@@ -24,21 +24,35 @@ use bare::Bare;
 use ours::{Calls, Xudp};
 use smol::Smoltcp;
 
-const ROUNDS: usize = 18;
+const ROUNDS: usize = 15;
 /// 10 GbE delivers a frame of 64 bytes this often.
 const BUDGET_NANOS: f64 = 67.2;
 
-const SMALL: Traffic = Traffic { size: 18, flows: 1 };
+/// A reader that has fallen a whole hardware ring behind, whose packets have left its own cache.
+const SMALL: Traffic = Traffic {
+    size: 18,
+    flows: 1,
+    burst: BURST,
+};
 const LARGE: Traffic = Traffic {
     size: 1400,
-    flows: 1,
+    ..SMALL
+};
+/// A reader that keeps up.
+const FRESH_SMALL: Traffic = Traffic {
+    burst: 2 * BATCH,
+    ..SMALL
+};
+const FRESH_LARGE: Traffic = Traffic {
+    size: 1400,
+    ..FRESH_SMALL
 };
 /// No two datagrams in a row have the same sender.
 const MIXED: Traffic = Traffic {
-    size: 18,
     flows: 256,
+    ..SMALL
 };
-const TRAFFIC: [Traffic; 3] = [SMALL, LARGE, MIXED];
+const TRAFFIC: [Traffic; 5] = [SMALL, LARGE, FRESH_SMALL, FRESH_LARGE, MIXED];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -108,7 +122,7 @@ fn main() -> Result<()> {
     }
     let cpus = allowed_cpus()?;
     let path = format!(
-        "AF_XDP rings on veth, the kernel's work outside the clock; bursts of {BURST}, batches of {BATCH}"
+        "AF_XDP rings on veth, the kernel's work outside the clock; targets on bursts of {BURST}, in batches of {BATCH}"
     );
     let mut report = Report::new("cost", path);
     let echo = privileged().then(|| time_echoes(cpus[0])).transpose()?;
@@ -161,21 +175,24 @@ fn run_under_callgrind() -> Result<()> {
 fn print_echoes(rounds: &Rounds<f64>, counts: Result<Vec<f64>>) -> Value {
     let mut rows = Vec::new();
     for traffic in TRAFFIC {
-        let Traffic { size, flows } = traffic;
+        let Traffic { size, flows, burst } = traffic;
         let title = format!(
-            "{size} B from {flows} port{}",
+            "{size} B, bursts of {burst}, {flows} flow{}",
             if flows > 1 { "s" } else { "" }
         );
         println!("\n{title:36}       ns  of {BUDGET_NANOS} ns  instructions");
         for kind in KINDS {
             let (name, case) = (kind.name(), case(kind, traffic));
             let nanos = rounds.median(case, |&nanos| nanos);
-            let count = counts.as_ref().ok().map(|counts| counts[case]);
+            let count = counts
+                .as_ref()
+                .ok()
+                .map(|counts| counts[case] / burst as f64);
             let count_text = count.map_or("-".into(), |count| format!("{count:.0}"));
             let share = 100.0 * nanos / BUDGET_NANOS;
             println!("  {name:34}  {nanos:7.1}  {share:9.0}%  {count_text:>12}");
             rows.push(json!({
-                "name": name, "size": size, "flows": flows, "nanos": nanos, "instructions": count,
+                "name": name, "size": size, "flows": flows, "burst": burst, "nanos": nanos, "instructions": count,
             }));
         }
     }

@@ -56,7 +56,8 @@ pub fn xudp(size: usize) -> Result<Flow> {
     near.connect(far.local_addr()?)?;
     near.set_write_timeout(Some(Duration::from_secs(1)))?;
     far.set_read_timeout(Some(WAIT))?;
-    far.set_recv_buffer_size(RECEIVE_BUFFER)?;
+    // 1792 frames. Beyond what the queue holds, a backlog would go through the kernel.
+    far.set_recv_buffer_size(448 << 10)?;
     let (payload, mut memory) = (vec![7; size], vec![0; BATCH * 1536]);
     let mut meta = [xudp::RecvMeta::default(); BATCH];
     Ok(Flow {
@@ -109,7 +110,7 @@ pub fn offloaded(size: usize, cut: bool) -> Result<Flow> {
     let (near, far) = kernel_sockets(&pair)?;
     let sending = UdpSocketState::new((&near).into())?;
     let receiving = UdpSocketState::new((&far).into())?;
-    let segments = usize::from(sending.max_gso_segments()).min(LARGEST_DATAGRAM / size);
+    let segments = sending.max_gso_segments().min(LARGEST_DATAGRAM / size);
     anyhow::ensure!(segments > 1, "this kernel has no UDP segmentation");
     let (payload, mut memory) = (vec![7; segments * size], vec![0; 8 << 16]);
     let destination = far.local_addr()?;

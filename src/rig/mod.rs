@@ -26,7 +26,7 @@ pub use stand::Stand;
 
 /// The server's port. The client's flows come from the ports above it.
 pub const PORT: u16 = 9000;
-/// Datagrams on the clock at once: a full hardware ring of an ixgbe.
+/// The longest burst: a full hardware ring of an ixgbe.
 pub const BURST: usize = 512;
 /// Datagrams for each turn of a server that works in batches.
 pub const BATCH: usize = 64;
@@ -95,6 +95,8 @@ pub struct Traffic {
     pub size: usize,
     /// The source ports, which take turns datagram by datagram.
     pub flows: u16,
+    /// The datagrams on the clock at once, at most a [`BURST`]. It decides which cache they lie in.
+    pub burst: usize,
 }
 
 /// The far end of one queue.
@@ -148,12 +150,13 @@ impl Client {
     pub fn burst<T>(
         &mut self,
         server: &mut dyn Server,
-        clock: impl FnOnce(&mut dyn Server) -> Result<T>,
+        count: usize,
+        clock: impl FnOnce(&mut dyn Server, usize) -> Result<T>,
     ) -> Result<T> {
-        self.send(BURST)?;
-        let reading = clock(server)?;
+        self.send(count)?;
+        let reading = clock(server, count)?;
         server.kick();
-        self.check_replies()?;
+        self.check_replies(count)?;
         Ok(reading)
     }
 
@@ -175,9 +178,9 @@ impl Client {
         Ok(())
     }
 
-    fn check_replies(&mut self) -> Result<()> {
+    fn check_replies(&mut self, count: usize) -> Result<()> {
         let mut ports = (1..=self.templates.len() as u16).cycle();
-        in_turns(BURST, |_| {
+        in_turns(count, |_| {
             let Some(frame) = self.xsk.receive() else {
                 return Ok(0);
             };
@@ -200,10 +203,10 @@ impl Client {
 }
 
 /// Echoes one burst, and returns the nanoseconds for each datagram.
-pub fn nanos_each(server: &mut dyn Server) -> Result<f64> {
+pub fn nanos_each(server: &mut dyn Server, count: usize) -> Result<f64> {
     // The first reading after the kernel's work is slow, and is not the server's doing.
     std::hint::black_box(Instant::now());
     let start = Instant::now();
-    server.echo(BURST)?;
-    Ok(start.elapsed().as_nanos() as f64 / BURST as f64)
+    server.echo(count)?;
+    Ok(start.elapsed().as_nanos() as f64 / count as f64)
 }

@@ -60,7 +60,7 @@ impl Stand {
     pub fn measure(
         &mut self,
         traffic: Traffic,
-        clock: impl FnMut(&mut dyn Server) -> Result<f64>,
+        clock: impl FnMut(&mut dyn Server, usize) -> Result<f64>,
     ) -> Result<f64> {
         let (client, server) = &mut self.queues[0];
         measure(client, server.as_mut(), traffic, clock)
@@ -79,9 +79,9 @@ impl Stand {
                     std::hint::spin_loop();
                 }
             };
-            measure(client, server, traffic, |server| {
+            measure(client, server, traffic, |server, count| {
                 meet();
-                let nanos = nanos_each(server)?;
+                let nanos = nanos_each(server, count)?;
                 // Or one queue's kernel work would fall into the other's time.
                 meet();
                 Ok(nanos)
@@ -113,10 +113,10 @@ fn measure(
     client: &mut Client,
     server: &mut dyn Server,
     traffic: Traffic,
-    mut clock: impl FnMut(&mut dyn Server) -> Result<f64>,
+    mut clock: impl FnMut(&mut dyn Server, usize) -> Result<f64>,
 ) -> Result<f64> {
     client.prepare(traffic);
-    let readings = (0..=BURSTS).map(|_| client.burst(server, &mut clock));
+    let readings = (0..=BURSTS).map(|_| client.burst(server, traffic.burst, &mut clock));
     let readings: Vec<f64> = readings.collect::<Result<_>>()?;
     Ok(median(readings[1..].iter().copied()))
 }

@@ -18,6 +18,11 @@ const BUSY_BATCH: u32 = 64;
 /// core, and fewer than the ways of an L1 set, which all packets' first lines share.
 const PREFETCH_AHEAD: u32 = 8;
 
+/// The same for the rest of a long packet. The CPU's own prefetcher starts afresh on each page, and
+/// has hardly got going when the packet ends.
+const PREFETCH_REST_AHEAD: u32 = 2;
+const CACHE_LINE: u32 = 64;
+
 pub(crate) type FillRing = Producer<u64>;
 pub(crate) type RxRing = Consumer<Descriptor>;
 pub(crate) type TxRing = Producer<Descriptor>;
@@ -75,6 +80,8 @@ pub(crate) struct Circuit {
     /// Free frames that are never lent for receiving, so that sending goes on under a flood.
     send_reserve: u32,
     busy_batch: u32,
+    /// The TX ring's position at the last look for completions.
+    collected_at: u32,
     promotion: Promotion,
     pub tap: Option<Tap>,
 }
@@ -96,6 +103,7 @@ impl Circuit {
         let send_reserve = (pool.len() - receive_target) / 8;
         let busy_batch = BUSY_BATCH.min(pool.len() / 16);
         Self {
+            collected_at: tx.position(),
             pool,
             fill,
             rx,
@@ -155,26 +163,37 @@ impl Circuit {
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn prefetch_rest(&self) {
+        if let Some(Descriptor { address, len, .. }) = self.rx.peek(PREFETCH_REST_AHEAD - 1) {
+            let packet = self.pool.address(address);
+            for line in 1..len.div_ceil(CACHE_LINE) {
+                prefetch(packet.wrapping_add((line * CACHE_LINE) as usize));
+            }
+        }
+    }
+
+    #[inline(always)]
     pub fn receive(&mut self) -> Option<Frame> {
         if self.rx.known() == 0 && self.ready() == 0 {
             return None;
         }
         self.prefetch(PREFETCH_AHEAD);
         let Descriptor { address, len, .. } = self.rx.pop()?;
+        if len > CACHE_LINE {
+            self.prefetch_rest();
+        }
         let (index, start) = (address / FRAME_SIZE as u64, address % FRAME_SIZE as u64);
         let end = start + u64::from(len);
         // The kernel never reports such a descriptor. The check is cheaper than the trust.
-        if end > FRAME_SIZE as u64
-            || !u32::try_from(index).is_ok_and(|index| self.pool.is_own(index))
-        {
+        if end > FRAME_SIZE as u64 || !self.pool.holds(address) {
             return None;
         }
         // SAFETY: we lent the frame through the fill ring, and the kernel has now given it back.
-        Some(unsafe { self.pool.hand_out(index as u32, start as u16, end as u16) })
+        Some(unsafe { self.pool.hand_out(index as usize, start as u16, end as u16) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&mut self) -> Option<Frame> {
         if self.pool.free() == 0 {
             self.collect();
@@ -182,14 +201,12 @@ impl Circuit {
         self.pool.alloc(HEADROOM as u16)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
-        if self.sending() == self.tx.capacity() {
-            self.collect();
-        }
+        let is_full = self.sending() == self.tx.capacity() && !self.make_room();
         let len = frame.bytes().len() as u32;
         // An empty descriptor is invalid, and ixgbe never completes an invalid one.
-        if len == 0 || self.sending() == self.tx.capacity() || !self.pool.shares_arena(&frame) {
+        if len == 0 || is_full || !self.pool.shares_arena(&frame) {
             return Err(frame);
         }
         let address = self.pool.offset_of(&frame) + frame.headroom() as u64;
@@ -206,9 +223,16 @@ impl Circuit {
         Ok(())
     }
 
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        self.collect();
+        self.sending() < self.tx.capacity()
+    }
+
     /// Takes back what the kernel has sent and what was dropped elsewhere.
     #[inline(never)]
     pub fn collect(&mut self) {
+        self.collected_at = self.tx.position();
         self.pool.reclaim();
         if self.sending() > 0 {
             self.completion.refresh();
@@ -237,7 +261,7 @@ impl Circuit {
     /// Collects completions, if no refill has done so for a while.
     #[inline]
     pub fn collect_if_due(&mut self) {
-        if self.sending() >= self.busy_batch {
+        if self.tx.position().wrapping_sub(self.collected_at) >= self.busy_batch {
             self.collect();
         }
     }

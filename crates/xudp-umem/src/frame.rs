@@ -185,32 +185,40 @@ impl Frame {
         Some(std::mem::replace(&mut self.tag, NO_TAG)).filter(|&tag| tag != NO_TAG)
     }
 
-    #[inline]
-    fn report_tag(&mut self) {
-        if let Some(tag) = self.take_tag() {
-            // SAFETY: the arena lives as long as any of its frames.
-            let arena = unsafe { self.arena.as_ref() };
-            arena.report_tag(arena.index_of(self.chunk), tag);
-        }
-    }
-
     /// Ends the value without sending the frame home: the caller has taken it over.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn dissolve(self) {
-        ManuallyDrop::new(self).report_tag();
+        let frame = ManuallyDrop::new(self);
+        if frame.tag != NO_TAG {
+            // SAFETY: the arena lives as long as any of its frames.
+            unsafe { frame.arena.as_ref() }.report_tag(frame.chunk, frame.tag);
+        }
     }
 }
 
 impl Drop for Frame {
+    // It hands on the fields and not their address. Otherwise each frame that might be dropped, if
+    // only by a panic, has to live in memory, where copying it stalls on its narrow fields.
+    #[inline(always)]
     fn drop(&mut self) {
-        self.report_tag();
-        // SAFETY: the arena lives as long as any of its frames.
-        let arena = unsafe { self.arena.as_ref() };
-        let index = arena.index_of(self.chunk);
-        arena.send_home(index, index);
-        // SAFETY: each frame that is out owns one of the count, and this is our last use.
-        unsafe { Arena::release(self.arena, 1) };
+        // SAFETY: these are the fields of a frame that ends here.
+        unsafe { send_home(self.arena, self.chunk, self.tag) }
     }
+}
+
+/// # Safety
+/// The arguments are those of a frame that is never used again.
+#[inline(never)]
+unsafe fn send_home(arena: NonNull<Arena>, chunk: NonNull<u8>, tag: u32) {
+    // SAFETY: the arena lives as long as any of its frames.
+    let home = unsafe { arena.as_ref() };
+    if tag != NO_TAG {
+        home.report_tag(chunk, tag);
+    }
+    let index = home.index_of(chunk);
+    home.send_home(index, index);
+    // SAFETY: each frame that is out owns one of the count, and this is our last use.
+    unsafe { Arena::release(arena, 1) };
 }
 
 impl fmt::Debug for Frame {

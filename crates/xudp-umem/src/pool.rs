@@ -50,8 +50,9 @@ impl Arena {
         &self.homes[(index / self.frames_per_pool) as usize]
     }
 
-    pub fn report_tag(&self, index: u32, tag: u32) {
-        if let Some(hook) = self.home_of(index).tag_hook.get() {
+    #[cold]
+    pub fn report_tag(&self, chunk: NonNull<u8>, tag: u32) {
+        if let Some(hook) = self.home_of(self.index_of(chunk)).tag_hook.get() {
             hook(tag);
         }
     }
@@ -122,6 +123,9 @@ pub(crate) struct Pool {
     memory: NonNull<u8>,
     first: u32,
     len: u32,
+    /// The same two in bytes, which spares each packet some shifts.
+    first_byte: u64,
+    bytes: u64,
     arena_len: u32,
     /// A stack, so that the frame most recently used is used next.
     free: Vec<u32>,
@@ -159,6 +163,8 @@ impl Pool {
                 memory,
                 first,
                 len,
+                first_byte: u64::from(first) * FRAME_SIZE as u64,
+                bytes: u64::from(len) * FRAME_SIZE as u64,
                 arena_len: pools * len,
                 free,
             }
@@ -211,8 +217,13 @@ impl Pool {
     /// Arenas do not overlap, so the address alone tells.
     #[inline]
     pub fn is_home_of(&self, frame: &Frame) -> bool {
-        (self.offset_of(frame) / FRAME_SIZE as u64).wrapping_sub(self.first.into())
-            < self.len.into()
+        self.holds(self.offset_of(frame))
+    }
+
+    /// Whether this byte offset in the arena lies in one of the pool's own frames.
+    #[inline]
+    pub fn holds(&self, offset: u64) -> bool {
+        offset.wrapping_sub(self.first_byte) < self.bytes
     }
 
     #[inline]
@@ -228,24 +239,24 @@ impl Pool {
             .rev()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&mut self, start: u16) -> Option<Frame> {
         let index = self.free.pop()?;
         // SAFETY: it was on the free list, where each frame is at most once and has no other owner.
-        Some(unsafe { self.hand_out(index, start, start) })
+        Some(unsafe { self.hand_out(index as usize, start, start) })
     }
 
     /// # Safety
     /// `index` is a frame of this arena that nobody else owns, the kernel included, and
     /// `start <= end <= FRAME_SIZE`.
     #[inline]
-    pub unsafe fn hand_out(&mut self, index: u32, start: u16, end: u16) -> Frame {
+    pub unsafe fn hand_out(&mut self, index: usize, start: u16, end: u16) -> Frame {
         self.lease.out += 1;
         // SAFETY: the frame lies in the arena, is the caller's to give, and was just noted as out.
         unsafe {
             Frame::new(
                 self.lease.arena,
-                self.memory.add(index as usize * FRAME_SIZE),
+                self.memory.add(index * FRAME_SIZE),
                 start,
                 end,
             )
@@ -253,14 +264,14 @@ impl Pool {
     }
 
     /// Ends the application's ownership of a frame of this arena, and reports its tag.
-    #[inline]
+    #[inline(always)]
     pub fn take_back(&mut self, frame: Frame) {
         debug_assert!(self.shares_arena(&frame));
         frame.dissolve();
         self.lease.out -= 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, frame: Frame) {
         if self.is_home_of(&frame) {
             let index = (self.offset_of(&frame) / FRAME_SIZE as u64) as u32;

@@ -36,26 +36,26 @@ impl Xsk {
     }
 
     /// The next received frame.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self) -> Option<Frame> {
         self.circuit.receive()
     }
 
     /// A free frame, with an empty packet at [`HEADROOM`](crate::HEADROOM).
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&mut self) -> Option<Frame> {
         self.circuit.alloc()
     }
 
     /// Queues a frame for sending. Hands it back if it is empty, lies in another UMEM, or
     /// [`send_capacity`](Self::send_capacity) frames are in flight.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
         self.circuit.transmit(frame)
     }
 
     /// Frees a frame. This is a drop, but cheaper for a frame whose home is this socket.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, frame: Frame) {
         self.circuit.pool.recycle(frame);
     }

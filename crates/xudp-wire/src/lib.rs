@@ -51,6 +51,6 @@ mod verify;
 
 pub use endpoint::{Endpoint, Endpoints};
 pub use layout::{MAX_HEADER_LEN, MIN_FRAME_LEN};
-pub use parse::{Malformed, Parsed, parse};
+pub use parse::{Malformed, Parsed, is_plain_ipv4, parse};
 pub use template::{Flow, Template, multicast_mac};
 pub use verify::{BadChecksum, PayloadSum};

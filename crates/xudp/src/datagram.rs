@@ -83,6 +83,16 @@ impl Datagram {
         }
     }
 
+    #[cfg(xdp)]
+    #[inline(always)]
+    pub(crate) fn in_frame(frame: Frame, envelope: Envelope, sum: PayloadSum) -> Self {
+        Self {
+            buffer: Buffer::Frame(frame),
+            envelope,
+            sum,
+        }
+    }
+
     /// The payload.
     #[inline]
     pub fn payload(&self) -> &[u8] {

@@ -176,6 +176,7 @@ impl Engine {
         })
     }
 
+    #[inline(always)]
     pub fn recv_from(
         &self,
         scope: Scope,
@@ -190,10 +191,15 @@ impl Engine {
         let mut sink = OneBuffer {
             buffer,
             received: None,
+            sender: Target::new(None),
         };
-        self.receive(scope, &mut sink, flags)?;
-        let (len, peer) = sink.received.ok_or_else(twin::would_block)?;
-        Ok((len.min(room), peer))
+        self.receive_one(scope, &mut sink, flags)?;
+        let len = sink.received.ok_or_else(twin::would_block)?;
+        Ok((len.min(room), sink.sender.peer()))
+    }
+
+    fn receive_one(&self, scope: Scope, sink: &mut OneBuffer<'_>, flags: Flags) -> io::Result<()> {
+        self.receive(scope, sink, flags)
     }
 
     pub fn recv_batch(

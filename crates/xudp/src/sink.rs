@@ -1,8 +1,8 @@
 //! Where received datagrams go: the shapes of the receive calls.
 
 use std::io::{self, IoSliceMut};
-use std::net::SocketAddr;
 
+use crate::envelope::Target;
 use crate::twin::{self, Arrival, Twin};
 use crate::{Datagram, Flags, RecvMeta};
 
@@ -20,8 +20,10 @@ pub(crate) trait Sink {
 /// One datagram, copied.
 pub(crate) struct OneBuffer<'a> {
     pub buffer: &'a mut [u8],
-    /// The full length, and the sender.
-    pub received: Option<(usize, SocketAddr)>,
+    /// The full length.
+    pub received: Option<usize>,
+    /// Not a `SocketAddr`, which is written in small pieces and then copied in large ones: a stall.
+    pub sender: Target,
 }
 
 impl Sink for OneBuffer<'_> {
@@ -33,7 +35,8 @@ impl Sink for OneBuffer<'_> {
     ) -> io::Result<()> {
         twin.receive(&mut [IoSliceMut::new(self.buffer)], flags, |arrival| {
             note(arrival);
-            self.received = Some((arrival.meta.full_len, arrival.meta.peer()));
+            self.received = Some(arrival.meta.full_len);
+            self.sender = arrival.meta.envelope.target;
         })
     }
 }

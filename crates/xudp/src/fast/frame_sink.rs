@@ -1,12 +1,9 @@
 //! The shapes of the receive calls, as the rings fill them.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-
 use xudp_progs::Label;
 use xudp_umem::Frame;
-use xudp_wire::Parsed;
+use xudp_wire::{Parsed, PayloadSum};
 
-use crate::datagram::Buffer;
 use crate::envelope::{Envelope, Target};
 use crate::sink::{ManyBuffers, ManyOwned, OneBuffer, Sink};
 use crate::{Datagram, RecvMeta};
@@ -33,34 +30,27 @@ impl Origin {
         }
     }
 
+    /// The way back to a datagram's sender.
     #[inline(always)]
-    fn sender(&self, frame: &[u8], parsed: Parsed) -> SocketAddr {
-        let sender = parsed.source(frame);
-        match sender.ip() {
-            IpAddr::V6(ip) => SocketAddrV6::new(ip, sender.port(), 0, self.scope_of(ip)).into(),
-            IpAddr::V4(ip) if self.target_flags & Target::PEER_AS_V6 != 0 => {
-                (ip.to_ipv6_mapped(), sender.port()).into()
-            }
-            IpAddr::V4(_) => sender,
-        }
-    }
-
-    #[inline(always)]
-    fn envelope(&self, frame: &[u8], parsed: Parsed) -> Envelope {
+    fn target(&self, frame: &[u8], parsed: Parsed) -> Target {
         let ends = parsed.endpoints(frame);
         let scope_id = if parsed.is_ipv6() {
             self.scope_of(ends.source.ipv6())
         } else {
             0
         };
-        let flags = self.target_flags | Target::REPLY_FROM_LOCAL;
+        Target {
+            peer: ends.source,
+            local: ends.destination,
+            scope_id,
+            flags: self.target_flags | Target::REPLY_FROM_LOCAL,
+        }
+    }
+
+    #[inline(always)]
+    fn envelope(&self, frame: &[u8], parsed: Parsed) -> Envelope {
         Envelope {
-            target: Target {
-                peer: ends.source,
-                local: ends.destination,
-                scope_id,
-                flags,
-            },
+            target: self.target(frame, parsed),
             stamp: if self.timestamps { stamp(frame) } else { 0 },
             interface: self.interface,
             queue: self.queue,
@@ -78,7 +68,7 @@ fn stamp(frame: &[u8]) -> u64 {
 pub(crate) enum Accepted {
     Copied(Frame),
     Kept,
-    BadChecksum(Frame),
+    Refused(Frame),
 }
 
 /// A receive call's destination.
@@ -105,9 +95,10 @@ impl FrameSink for OneBuffer<'_> {
             .verify_and_copy(frame.bytes(), self.buffer, origin.accepts_partial_checksums)
             .is_err()
         {
-            return Accepted::BadChecksum(frame);
+            return Accepted::Refused(frame);
         }
-        self.received = Some((parsed.payload_len(), origin.sender(frame.bytes(), parsed)));
+        self.sender = origin.target(frame.bytes(), parsed);
+        self.received = Some(parsed.payload_len());
         Accepted::Copied(frame)
     }
 }
@@ -124,7 +115,7 @@ impl FrameSink for ManyBuffers<'_, '_> {
         let Ok(len) =
             parsed.verify_and_copy(frame.bytes(), buffer, origin.accepts_partial_checksums)
         else {
-            return Accepted::BadChecksum(frame);
+            return Accepted::Refused(frame);
         };
         self.meta[self.filled] = RecvMeta {
             envelope: origin.envelope(frame.bytes(), parsed),
@@ -137,26 +128,48 @@ impl FrameSink for ManyBuffers<'_, '_> {
 }
 
 #[inline(always)]
-fn keep(
-    mut frame: Frame,
-    parsed: Parsed,
-    origin: &Origin,
-    store: impl FnOnce(Datagram),
-) -> Accepted {
+fn keep(mut frame: Frame, parsed: Parsed, origin: &Origin, store: &mut impl Store) -> Accepted {
     let Ok(sum) = parsed.verify(frame.bytes(), origin.accepts_partial_checksums) else {
-        return Accepted::BadChecksum(frame);
+        return Accepted::Refused(frame);
     };
     let envelope = origin.envelope(frame.bytes(), parsed);
     frame.trim_front(parsed.payload_start());
     frame.truncate(parsed.payload_len());
     // It counts against the socket's budget until the tag comes off.
     frame.set_tag(origin.slot.into());
-    store(Datagram {
-        buffer: Buffer::Frame(frame),
-        envelope,
-        sum,
-    });
+    store.store(frame, envelope, sum);
     Accepted::Kept
+}
+
+/// A place for owned datagrams. It gets one in parts, to put them together where they will stay.
+trait Store {
+    fn store(&mut self, frame: Frame, envelope: Envelope, sum: PayloadSum);
+}
+
+impl Store for Option<Datagram> {
+    #[inline(always)]
+    fn store(&mut self, frame: Frame, envelope: Envelope, sum: PayloadSum) {
+        if self.is_none() {
+            *self = Some(Datagram::in_frame(frame, envelope, sum));
+        }
+    }
+}
+
+impl Store for Vec<Datagram> {
+    #[inline(always)]
+    fn store(&mut self, frame: Frame, envelope: Envelope, sum: PayloadSum) {
+        #[cold]
+        #[inline(never)]
+        fn grow_and_push(batch: &mut Vec<Datagram>, datagram: Datagram) {
+            batch.push(datagram);
+        }
+        // A push that might allocate builds its value on the stack, and stalls on copying it.
+        if self.len() == self.capacity() {
+            grow_and_push(self, Datagram::in_frame(frame, envelope, sum));
+        } else {
+            self.push(Datagram::in_frame(frame, envelope, sum));
+        }
+    }
 }
 
 impl FrameSink for Option<Datagram> {
@@ -167,7 +180,7 @@ impl FrameSink for Option<Datagram> {
 
     #[inline(always)]
     fn accept(&mut self, frame: Frame, parsed: Parsed, origin: &Origin) -> Accepted {
-        keep(frame, parsed, origin, |datagram| *self = Some(datagram))
+        keep(frame, parsed, origin, self)
     }
 }
 
@@ -179,6 +192,6 @@ impl FrameSink for ManyOwned<'_> {
 
     #[inline(always)]
     fn accept(&mut self, frame: Frame, parsed: Parsed, origin: &Origin) -> Accepted {
-        keep(frame, parsed, origin, |datagram| self.batch.push(datagram))
+        keep(frame, parsed, origin, self.batch)
     }
 }

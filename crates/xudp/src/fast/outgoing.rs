@@ -11,6 +11,8 @@ use crate::{Counter, Datagram, Message};
 
 /// The most that `UDP_SEGMENT` takes at once.
 const MOST_SEGMENTED: usize = 65507;
+/// Ethernet, IPv4 and UDP: the shortest headers.
+const IPV4_HEADER_LEN: usize = 42;
 
 /// Why a run of sends stopped before one.
 #[derive(Clone, Copy)]
@@ -24,6 +26,8 @@ pub(super) enum Stop {
     Full,
     /// There was no room before the kick.
     Again,
+    /// An ICMP error waits to be reported.
+    PendingError,
 }
 
 /// One turn at a TX ring.
@@ -35,6 +39,8 @@ pub(super) struct Run<'a, const TIMED: bool> {
     pub ip_id: u16,
     /// The queue's number, if a datagram from another queue may leave by that one instead.
     pub may_leave_queue: Option<u16>,
+    /// The item that may not, as this queue was chosen for it.
+    pub must_stay: Option<usize>,
     pub sent: u32,
     /// Of those, owned datagrams that had to be copied.
     pub copied: u32,
@@ -71,13 +77,11 @@ impl<const TIMED: bool> Run<'_, TIMED> {
         let mut frame = self.xsk.alloc().ok_or_else(|| self.shortage())?;
         probe!(FRAME if TIMED);
         // SAFETY: the slice is as long as the payload, and `copy_and_sum` overwrites all of it.
-        let sum = unsafe { frame.expose_back(payload.len()) }
-            .map(|room| checksum::copy_and_sum(room, payload));
-        self.transmit(
-            template,
-            frame,
-            sum.ok_or(Stop::Twin(Counter::SentTooLarge))?,
-        );
+        let Some(room) = (unsafe { frame.expose_back(payload.len()) }) else {
+            return Err(Stop::Twin(Counter::SentTooLarge));
+        };
+        let sum = checksum::copy_and_sum(room, payload);
+        self.transmit(template, frame, sum);
         Ok(())
     }
 
@@ -90,16 +94,92 @@ impl<const TIMED: bool> Run<'_, TIMED> {
         // SAFETY: `write` overwrites all `header_len` bytes or reports failure, and then the frame
         // is freed unread.
         let header = unsafe { frame.expose_front(template.header_len()) };
-        if !header.is_some_and(|header| template.write(header, len, payload_sum, self.ip_id)) {
+        let Some(header) = header else {
+            return self.xsk.recycle(frame);
+        };
+        if !template.write(header, len, payload_sum, self.ip_id) {
             return self.xsk.recycle(frame);
         }
         if frame.bytes().len() < MIN_FRAME_LEN {
             // No driver pads in zero-copy mode. A constant length makes this a few plain stores.
-            frame.grow_back(MIN_FRAME_LEN - 42);
+            frame.grow_back(MIN_FRAME_LEN - IPV4_HEADER_LEN);
             frame.truncate(MIN_FRAME_LEN);
         }
         probe!(HEADERS if TIMED);
-        self.sent += u32::from(self.xsk.transmit(frame).is_ok());
+        match self.xsk.transmit(frame) {
+            Ok(()) => self.sent += 1,
+            Err(refused) => self.xsk.recycle(refused),
+        }
+    }
+
+    /// Sends on the leading datagrams that this socket received here and that go to `target`
+    /// untouched, and returns how many. It is the common case of a batch, in a loop of its own.
+    #[inline(never)]
+    #[expect(clippy::if_same_then_else)]
+    fn pass_on(
+        &mut self,
+        batch: &mut [Datagram],
+        target: &Target,
+        template: &Template,
+        max_payload: usize,
+    ) -> usize {
+        // The same call twice, so that IPv4 gets code with constant offsets.
+        if template.header_len() == IPV4_HEADER_LEN {
+            self.pass_on_each(batch, target, template, max_payload)
+        } else {
+            self.pass_on_each(batch, target, template, max_payload)
+        }
+    }
+
+    #[inline(always)]
+    fn pass_on_each(
+        &mut self,
+        batch: &mut [Datagram],
+        target: &Target,
+        template: &Template,
+        max_payload: usize,
+    ) -> usize {
+        let room = (self.budget.min(self.xsk.send_capacity())).saturating_sub(self.xsk.sending());
+        let (template, slot, first_id) = (*template, u32::from(self.slot), self.ip_id);
+        let unpadded = MIN_FRAME_LEN.saturating_sub(template.header_len())..=max_payload;
+        let (xsk, mut count) = (&mut *self.xsk, 0u32);
+        let most = batch.len().min(room as usize);
+        for datagram in &mut batch[..most] {
+            let (Buffer::Frame(frame), Some(sum)) = (&mut datagram.buffer, datagram.sum.get())
+            else {
+                break;
+            };
+            let len = frame.bytes().len();
+            if datagram.envelope.target != *target
+                || !unpadded.contains(&len)
+                || !xsk.can_transmit(frame)
+                || !xsk.is_home_of(frame)
+                || frame.headroom() < template.header_len()
+            {
+                break;
+            }
+            match frame.take_tag() {
+                Some(tag) if tag == slot => {}
+                other => {
+                    other.into_iter().for_each(|tag| frame.set_tag(tag));
+                    break;
+                }
+            }
+            count += 1;
+            if let Buffer::Frame(mut frame) =
+                std::mem::replace(&mut datagram.buffer, Buffer::Heap(Vec::new()))
+                // SAFETY: as in `transmit`.
+                && let Some(header) = unsafe { frame.expose_front(template.header_len()) }
+                && template.write(header, len, sum, first_id.wrapping_add(count as u16))
+            {
+                // There is room, and the frame is ours and not empty.
+                let _ = xsk.transmit(frame);
+            }
+        }
+        self.ip_id = first_id.wrapping_add(count as u16);
+        self.sent += count;
+        self.released += count;
+        count as usize
     }
 
     #[inline(never)]
@@ -149,9 +229,11 @@ impl<const TIMED: bool> Run<'_, TIMED> {
         template: &Template,
         max_payload: usize,
         datagram: &Datagram,
+        position: usize,
     ) -> Result<(), Stop> {
         let queue = datagram.envelope.queue;
-        if datagram.is_in_frame() && self.may_leave_queue.is_some_and(|ours| ours != queue) {
+        let may_leave = self.may_leave_queue.is_some_and(|ours| ours != queue);
+        if datagram.is_in_frame() && may_leave && self.must_stay != Some(position) {
             return Err(Stop::Queue(queue));
         }
         self.copy_whole(template, max_payload, datagram.payload())?;
@@ -166,13 +248,14 @@ pub(super) trait Outgoing {
     fn target(&self, position: usize) -> &Target;
     /// For the twin.
     fn message(&self, position: usize) -> Message<'_>;
+    /// Queues the item at `position`, and maybe more for the same target. Returns how many.
     fn push<const TIMED: bool>(
         &mut self,
         position: usize,
         run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
-    ) -> Result<(), Stop>;
+    ) -> Result<usize, Stop>;
 }
 
 impl Outgoing for &[Message<'_>] {
@@ -197,13 +280,14 @@ impl Outgoing for &[Message<'_>] {
         run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
-    ) -> Result<(), Stop> {
+    ) -> Result<usize, Stop> {
         match &self[position] {
             message if message.segment_size != 0 => {
                 run.copy_segments(template, max_payload, message)
             }
             message => run.copy_whole(template, max_payload, message.payload),
-        }
+        }?;
+        Ok(1)
     }
 }
 
@@ -229,7 +313,7 @@ impl Outgoing for &mut [Datagram] {
         run: &mut Run<'_, TIMED>,
         template: &Template,
         max_payload: usize,
-    ) -> Result<(), Stop> {
+    ) -> Result<usize, Stop> {
         let datagram = &mut self[position];
         let leaves_in_place = |frame: &Frame| {
             run.xsk.can_transmit(frame)
@@ -237,7 +321,9 @@ impl Outgoing for &mut [Datagram] {
                 && frame.headroom() >= template.header_len()
         };
         if !matches!(&datagram.buffer, Buffer::Frame(frame) if leaves_in_place(frame)) {
-            return run.copy_stranger(template, max_payload, datagram);
+            return run
+                .copy_stranger(template, max_payload, datagram, position)
+                .map(|()| 1);
         }
         run.reserve_room(1)?;
         if let Buffer::Frame(mut frame) =
@@ -251,12 +337,22 @@ impl Outgoing for &mut [Datagram] {
                     None => {}
                 }
             }
-            let sum = datagram
-                .sum
-                .get()
-                .unwrap_or_else(|| checksum::sum(frame.bytes()));
+            let sum = match datagram.sum.get() {
+                Some(sum) => sum,
+                None => checksum::sum(frame.bytes()),
+            };
             run.transmit(template, frame, sum);
         }
-        Ok(())
+        match &mut self[position..] {
+            [first, rest @ ..]
+                if !TIMED
+                    && rest
+                        .first()
+                        .is_some_and(|next| next.envelope.target == first.envelope.target) =>
+            {
+                Ok(1 + run.pass_on(rest, &first.envelope.target, template, max_payload))
+            }
+            _ => Ok(1),
+        }
     }
 }

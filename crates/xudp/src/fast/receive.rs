@@ -33,30 +33,44 @@ impl Tally {
         self.copied + self.kept + self.malformed + self.bad_checksum
     }
 
-    /// Gives a frame to the sink. Returns it if it was copied, and frees it if it was bad.
+    /// Gives a frame to the sink, and frees it unless the sink keeps it. Returns whether it was good.
     #[inline(always)]
-    fn deliver(
+    fn consume(
         &mut self,
         xsk: &mut Xsk,
         frame: Frame,
         origin: &Origin,
         sink: &mut impl FrameSink,
-    ) -> Option<Frame> {
+    ) -> bool {
+        match self.deliver(frame, origin, sink) {
+            Accepted::Copied(frame) => {
+                self.copied += 1;
+                xsk.recycle(frame);
+                true
+            }
+            Accepted::Kept => true,
+            Accepted::Refused(frame) => {
+                xsk.recycle(frame);
+                false
+            }
+        }
+    }
+
+    /// Gives a frame to the sink. One that was copied is not counted yet, as this may be a peek.
+    #[inline(always)]
+    fn deliver(&mut self, frame: Frame, origin: &Origin, sink: &mut impl FrameSink) -> Accepted {
         sink.picked_up(frame.bytes(), origin);
         let Ok(parsed) = xudp_wire::parse(frame.bytes()) else {
             self.malformed += 1;
-            xsk.recycle(frame);
-            return None;
+            return Accepted::Refused(frame);
         };
-        match sink.accept(frame, parsed, origin) {
-            Accepted::Copied(frame) => return Some(frame),
+        let accepted = sink.accept(frame, parsed, origin);
+        match accepted {
+            Accepted::Copied(_) => {}
             Accepted::Kept => self.kept += 1,
-            Accepted::BadChecksum(frame) => {
-                self.bad_checksum += 1;
-                xsk.recycle(frame);
-            }
+            Accepted::Refused(_) => self.bad_checksum += 1,
         }
-        None
+        accepted
     }
 
     /// Books the turn, and returns whether anything was received.
@@ -86,22 +100,30 @@ impl Tally {
 
 impl Lane {
     /// Fills the sink from the ring.
+    #[expect(clippy::if_same_then_else)]
     #[inline(always)]
     fn read_ring(&self, state: &mut QueueState, sink: &mut impl FrameSink) -> bool {
         let (mut tally, origin) = (Tally::default(), self.origin);
-        let mut passed_over = 0;
-        while !sink.is_full() && passed_over + tally.malformed + tally.bad_checksum < PATIENCE {
-            let Some(frame) = state.xsk.receive() else {
-                break;
-            };
-            if !Label::of(frame.bytes()).is_some_and(|label| {
-                (label.slot(), label.generation()) == (origin.slot, self.generation)
-            }) {
+        let (ours, mut patience) = ((origin.slot, self.generation), PATIENCE);
+        while !sink.is_full()
+            && let Some(frame) = state.xsk.receive()
+        {
+            let is_ours = Label::of(frame.bytes())
+                .is_some_and(|label| (label.slot(), label.generation()) == ours);
+            // The same call twice, so that the common case gets code of its own.
+            let took = if is_ours && xudp_wire::is_plain_ipv4(frame.bytes()) {
+                tally.consume(&mut state.xsk, frame, &origin, sink)
+            } else if is_ours {
+                tally.consume(&mut state.xsk, frame, &origin, sink)
+            } else {
                 self.queue.hand_over(state, frame);
-                passed_over += 1;
-            } else if let Some(frame) = tally.deliver(&mut state.xsk, frame, &origin, sink) {
-                tally.copied += 1;
-                state.xsk.recycle(frame);
+                false
+            };
+            if !took {
+                patience -= 1;
+                if patience == 0 {
+                    break;
+                }
             }
         }
         if let Some(slot) = state.slots.get_mut(usize::from(origin.slot)) {
@@ -124,13 +146,14 @@ impl Lane {
         while !sink.is_full()
             && let Some(frame) = own.backlog.pop_front()
         {
-            match tally.deliver(xsk, frame, &self.origin, sink) {
-                Some(frame) if peek => own.backlog.push_front(frame),
-                Some(frame) => {
+            match tally.deliver(frame, &self.origin, sink) {
+                Accepted::Copied(frame) if peek => own.backlog.push_front(frame),
+                Accepted::Copied(frame) => {
                     tally.copied += 1;
                     xsk.recycle(frame);
                 }
-                None => {}
+                Accepted::Refused(frame) => xsk.recycle(frame),
+                Accepted::Kept => {}
             }
         }
         if own.backlog.is_empty() {

@@ -97,7 +97,7 @@ impl FastPath {
         scope: Scope,
         mut items: impl Outgoing,
         flags: Flags,
-        mut failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
+        failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
     ) {
         let mut cursor = Cursor {
             position: 0,
@@ -105,24 +105,33 @@ impl FastPath {
             chose_queue_for: None,
             waiting_since: None,
         };
-        while cursor.position < items.count() {
-            let outcome = match self.has_pending_error(twin) {
-                true => {
-                    self.send_into_error(twin, &items.message(cursor.position), flags, &mut cursor)
-                }
-                false => match self.run::<TIMED>(twin, scope, &mut cursor, &mut items) {
-                    None => return,
-                    Some(stop) => {
-                        let message = items.message(cursor.position);
-                        self.get_past(stop, twin, scope, &mut cursor, &message, flags)
-                    }
-                },
-            };
-            if let Err(error) = outcome {
+        // One run nearly always does it, and outside a loop it compiles to much less.
+        if let Some(stop) = self.run::<TIMED>(twin, scope, &mut cursor, &mut items) {
+            self.send_rest::<TIMED>((stop, cursor), twin, scope, items, flags, failed);
+        }
+    }
+
+    #[inline(never)]
+    fn send_rest<const TIMED: bool>(
+        &self,
+        (mut stop, mut cursor): (Stop, Cursor),
+        twin: &Twin,
+        scope: Scope,
+        mut items: impl Outgoing,
+        flags: Flags,
+        mut failed: impl FnMut(usize, io::Error) -> ControlFlow<()>,
+    ) {
+        loop {
+            let message = items.message(cursor.position);
+            if let Err(error) = self.get_past(stop, twin, scope, &mut cursor, &message, flags) {
                 if failed(cursor.position, error).is_break() {
                     return;
                 }
                 cursor.advance(1);
+            }
+            match self.run::<TIMED>(twin, scope, &mut cursor, &mut items) {
+                Some(next) => stop = next,
+                None => return,
             }
         }
     }
@@ -186,6 +195,12 @@ impl FastPath {
         cursor: &mut Cursor,
         items: &mut impl Outgoing,
     ) -> Option<Stop> {
+        if cursor.position >= items.count() {
+            return None;
+        }
+        if self.has_pending_error(twin) {
+            return Some(Stop::PendingError);
+        }
         let lane = &self.lanes[cursor.lane];
         let mut state = lane.queue.lock();
         let QueueState {
@@ -206,7 +221,8 @@ impl FastPath {
             slot: lane.origin.slot,
             budget: own.profile.send_budget,
             ip_id: own.ip_id,
-            may_leave_queue: None,
+            may_leave_queue: (scope == Scope::Socket).then_some(lane.origin.queue),
+            must_stay: cursor.chose_queue_for,
             sent: 0,
             copied: 0,
             released: 0,
@@ -215,21 +231,24 @@ impl FastPath {
         let (mut position, mut stop) = (first, None);
         while position < items.count() {
             let target = items.target(position);
-            if own.plan.version != version || own.plan.target != *target {
-                let (interface, is_retired) = (lane.origin.interface, lane.queue.is_retired());
-                let place = Place {
-                    network: &self.network,
-                    interface,
-                    is_retired,
-                    is_wildcard: twin.is_wildcard(),
+            let mut plan = &own.plan;
+            if plan.version != version || plan.target != *target {
+                plan = match router.recall(plan, version, target) {
+                    Some(recent) => recent,
+                    None => {
+                        let place = Place {
+                            network: &self.network,
+                            interface: lane.origin.interface,
+                            is_retired: lane.queue.is_retired(),
+                            is_wildcard: twin.is_wildcard(),
+                        };
+                        router.replan(&mut own.plan, &place, &own.profile, target);
+                        &own.plan
+                    }
                 };
-                router.replan(&mut own.plan, &place, &own.profile, target);
             }
-            run.may_leave_queue = (scope == Scope::Socket
-                && cursor.chose_queue_for != Some(position))
-            .then_some(lane.origin.queue);
             probe!(NEXT_HOP if TIMED);
-            let pushed = match &own.plan.way {
+            let pushed = match &plan.way {
                 Way::Ring {
                     template,
                     max_payload,
@@ -237,11 +256,13 @@ impl FastPath {
                 Way::Interface(index) => Err(Stop::Interface(*index)),
                 Way::Twin(reason) => Err(Stop::Twin(*reason)),
             };
-            stop = pushed.err();
-            if stop.is_some() {
-                break;
+            match pushed {
+                Ok(count) => position += count,
+                Err(reason) => {
+                    stop = Some(reason);
+                    break;
+                }
             }
-            position += 1;
         }
         if position == first {
             return stop;
@@ -316,6 +337,7 @@ impl FastPath {
                 return Ok(());
             }
             Stop::Again => return Ok(()),
+            Stop::PendingError => return self.send_into_error(twin, message, flags, cursor),
             Stop::Interface(index) => {
                 match self.seats.iter().position(|seat| seat.interface == index) {
                     Some(position) => {

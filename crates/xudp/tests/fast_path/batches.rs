@@ -190,3 +190,51 @@ fn segments_leave_as_separate_datagrams_or_not_at_all() {
         );
     }
 }
+
+#[test]
+fn remembered_headers_belong_to_one_socket_and_its_present_options() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let [senders, peers] = [&pair.a, &pair.b].map(|end| [bind(end), bind(end)]);
+    for traffic_class in [0, 0x20] {
+        for sender in &senders {
+            sender.set_traffic_class(traffic_class).unwrap();
+        }
+        for sender in senders.iter().cycle().take(4) {
+            for peer in peers.iter().cycle().take(4) {
+                sender.send_to(b"x", address(peer)).unwrap();
+                let meta = peer.recv_datagram().unwrap().meta();
+                assert_eq!(
+                    (meta.peer(), meta.traffic_class()),
+                    (address(sender), traffic_class)
+                );
+            }
+        }
+    }
+    assert_eq!(senders[0].stats().get(Counter::SentFast), 16);
+}
+
+#[test]
+fn a_run_of_echoes_may_hold_short_changed_and_redirected_datagrams() {
+    require_privileges!();
+    let pair = Pair::new().unwrap();
+    let (socket, peers) = (bind(&pair.a), [kernel(&pair.b), kernel(&pair.b)]);
+    let mut payloads = [18, 18, 19, 17, 18, 40, 40, 40, 40, 40, 1400, 0].map(pattern);
+    for payload in &payloads {
+        peers[0].send_to(payload, address(&socket)).unwrap();
+    }
+    let mut batch = Vec::new();
+    while batch.len() < payloads.len() {
+        socket.recv_datagrams(&mut batch, 64).unwrap();
+    }
+    (batch[6].payload_mut()[0], payloads[6][0]) = (0xee, 0xee);
+    batch[9].set_peer(peers[1].local_addr().unwrap());
+    socket.send_datagrams(&mut batch).unwrap();
+    for (position, payload) in payloads.iter().enumerate() {
+        let mut buffer = [0; 1500];
+        let len = peers[usize::from(position == 9)].recv(&mut buffer).unwrap();
+        assert_eq!(buffer[..len], payload[..], "datagram {position}");
+    }
+    assert_eq!(socket.stats().get(Counter::SentFast), 12);
+    assert_frames_conserved(&pair.a, 0);
+}
