@@ -3,7 +3,8 @@
  * Redirects the plain UDP datagrams of open sockets to AF_XDP, and passes everything else. Passing
  * is always safe, because a kernel socket stands behind each of ours; so in doubt, it passes.
  *
- * It never subtracts packet pointers, which would need CAP_PERFMON.
+ * It never subtracts packet pointers, which would need CAP_PERFMON on every kernel. Linux 6.1 asks
+ * for that anyway, as it lets no variable be added to one.
  */
 #include <linux/bpf.h>
 #include <linux/if_ether.h>

@@ -23,7 +23,8 @@ pub(crate) struct DeviceRequest {
 ///
 /// The first bind on an interface opens it. Open it yourself to choose its memory, or to do so
 /// before dropping privileges: opening needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`, and
-/// nothing after that needs any.
+/// on older kernels such as 6.1 also `CAP_PERFMON`. After that, only steering needs any, and
+/// restoring a NIC's settings when the interface closes.
 ///
 /// It stays open without sockets and without this value, until it is [released](Self::release),
 /// the device is removed or the process ends. That is because attaching and detaching each drop the
@@ -169,7 +170,7 @@ impl InterfaceBuilder {
             request.polling = or_env(request.polling, "XUDP_POLLING")?;
         }
         let devices: Result<[Arc<Device>; N], Reason> = Device::open_and_keep(&requests);
-        Ok(devices?.map(|device| Interface(Hold::from(device))))
+        Ok(devices?.map(Hold::from).map(Interface))
     }
 }
 

@@ -85,7 +85,7 @@ pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
     program.map_err(|error| match error.cause.kind() {
         io::ErrorKind::PermissionDenied => Reason::new(
             Kind::Privileges,
-            format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, and no sandbox that forbids bpf()"),
+            format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, no sandbox that forbids bpf(), and on older kernels such as 6.1 also CAP_PERFMON"),
         ),
         _ => Reason::new(Kind::Unsupported, format!("{error}; use Linux 5.15 or later, with CONFIG_BPF_SYSCALL")),
     })
