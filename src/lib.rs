@@ -3,3 +3,4 @@
 pub mod bench;
 pub mod floor;
 pub mod rig;
+pub mod usage;

@@ -41,7 +41,8 @@ pub(crate) fn failed(what: &'static str) -> impl Fn(libbpf_rs::Error) -> Error {
         };
         Error {
             what,
-            cause: io::Error::new(kind, error),
+            // Only the alternate form goes on to the system's error.
+            cause: io::Error::new(kind, format!("{error:#}")),
         }
     }
 }

@@ -66,6 +66,22 @@ pub const BOOTS: &[Boot] = &[
         ],
     },
     Boot {
+        name: "faults",
+        machine: Machine {
+            kernel: Kernel::New,
+            nic: Nic::Igb,
+        },
+        tests: &[Tests {
+            target: "faults",
+            filters: &[
+                "links::the_nic_resets",
+                "links::a_link_goes_down",
+                "links::the_mtu",
+                "--include-ignored",
+            ],
+        }],
+    },
+    Boot {
         name: "virtio",
         machine: Machine {
             kernel: Kernel::New,

@@ -87,7 +87,7 @@ pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
             Kind::Privileges,
             format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, no sandbox that forbids bpf(), and on older kernels such as 6.1 also CAP_PERFMON"),
         ),
-        _ => Reason::new(Kind::Unsupported, format!("{error}; use Linux 5.15 or later, with CONFIG_BPF_SYSCALL")),
+        _ => Reason::new(Kind::Unsupported, format!("{error}; it needs free descriptors and memory, and Linux 5.15 or later with CONFIG_BPF_SYSCALL")),
     })
 }
 

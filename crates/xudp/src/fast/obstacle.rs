@@ -53,7 +53,8 @@ pub(super) fn check_opener(namespace: u64) -> Result<(), Reason> {
             ),
         ));
     }
-    if xudp_host::current_namespace_id().ok() != Some(namespace) {
+    let ours = xudp_host::current_namespace_id();
+    if ours.map_err(|error| system("identify the network namespace", &error))? != namespace {
         let text = "the socket is of another network namespace; open its interface from a thread in that namespace first";
         return Err(Reason::new(Kind::NoInterface, text));
     }

@@ -1,0 +1,121 @@
+//! The limits in docs/limits.md: what is within them works, and what is beyond is refused or
+//! takes the kernel.
+
+use std::io::ErrorKind;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use xudp::{Interface, InterfaceBuilder, Message, Mode, Reason, ReasonKind};
+use xudp_testbed::require_privileges;
+
+use crate::support::*;
+
+#[test]
+fn an_interface_has_16383_sockets() {
+    require_privileges!();
+    if !alone(an_interface_has_16383_sockets) {
+        return;
+    }
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, 17_000, hard.max(17_000)).unwrap();
+    let pair = veth();
+    let peer = kernel(&pair.b);
+    pair.a.enter().unwrap();
+    let bind = |port| fast().bind((pair.a.v4, port));
+    let mut sockets: Vec<_> = (1..=16383).map(|port| bind(port).unwrap()).collect();
+    assert!(echo_once(&sockets[0], &peer) && echo_once(&sockets[16382], &peer));
+    let reason: Reason = bind(0).unwrap_err().downcast().unwrap();
+    assert!(reason.to_string().contains("16383 sockets"), "{reason}");
+    let beyond = fast().mode(Mode::Auto).bind((pair.a.v4, 0)).unwrap();
+    assert_eq!(obstacle(&beyond), Some(ReasonKind::Setting));
+    assert!(!echo_once(&beyond, &peer));
+    sockets.swap_remove(5000);
+    assert!(echo_once(&bind(0).unwrap(), &peer));
+    assert_frames_conserved(&interface(&pair.a), 0);
+}
+
+#[test]
+fn beyond_64_sockets_on_a_port_the_twin_delivers() {
+    require_privileges!();
+    let pair = veth();
+    let connected = |_| {
+        let socket = pair
+            .a
+            .run(|| fast().reuse_address(true).bind((pair.a.v4, 9000)))
+            .unwrap();
+        let peer = kernel(&pair.b);
+        socket.connect(peer.local_addr().unwrap()).unwrap();
+        socket
+            .set_read_timeout(Some(xudp_testbed::PATIENCE))
+            .unwrap();
+        (socket, peer)
+    };
+    let flows: Vec<_> = (0..70).map(connected).collect();
+    assert_eq!(
+        flows
+            .iter()
+            .filter(|(socket, peer)| echo_once(socket, peer))
+            .count(),
+        64
+    );
+    assert_frames_conserved(&interface(&pair.a), 0);
+}
+
+#[test]
+fn absurd_settings_are_refused_before_the_nic_is_touched() {
+    require_privileges!();
+    let pair = veth();
+    let builder = || Interface::builder(&pair.a.interface);
+    let refusal = |builder: InterfaceBuilder| {
+        let reason: Reason = pair
+            .a
+            .run(|| builder.open())
+            .unwrap_err()
+            .downcast()
+            .unwrap();
+        assert_eq!(reason.kind(), ReasonKind::Setting);
+        reason.to_string()
+    };
+    for bytes in [0, (512 << 10) - 1, (256 << 20) + 1, usize::MAX] {
+        assert!(refusal(builder().memory(bytes)).ends_with("use 524288 to 268435456"));
+    }
+    for builder in [
+        builder().queues(0..),
+        builder().queues([u32::MAX]),
+        builder().queues([]),
+    ] {
+        assert!(refusal(builder).ends_with("choose from 0"));
+    }
+    assert!(!has_program(&pair.a));
+}
+
+#[test]
+fn absurd_calls_are_refused_or_cut_to_size() {
+    require_privileges!();
+    let pair = veth();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    let to = peer.local_addr().unwrap();
+    let segments =
+        |count| socket.send_batch(&[Message::new(&vec![0; count]).to(to).segment_size(1)]);
+    assert_eq!(
+        segments(65).unwrap_err().failures()[0].1.kind(),
+        ErrorKind::InvalidInput
+    );
+    let refused = socket.send_to(&vec![0; 65508], to).unwrap_err();
+    assert_eq!(refused.raw_os_error(), Some(libc::EMSGSIZE));
+    socket
+        .set_read_timeout(Some(std::time::Duration::MAX))
+        .unwrap();
+    socket
+        .set_write_timeout(Some(std::time::Duration::MAX))
+        .unwrap();
+    assert!(echo_once(&socket, &peer));
+    segments(64).unwrap();
+    socket.flush().unwrap();
+    peer.send_to(b"x", socket.local_addr().unwrap()).unwrap();
+    assert_eq!(
+        socket.recv_datagrams(&mut Vec::new(), usize::MAX).unwrap(),
+        1
+    );
+    assert_eq!(socket.stats().fast_sent(), 65);
+    assert_frames_conserved(&interface(&pair.a), 0);
+}

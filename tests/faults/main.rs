@@ -1,0 +1,15 @@
+//! The fast path under faults. A stalled socket beside a live one is in xudp's `fast_path` tests,
+//! and ring indices that wrap are in xudp-umem's.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod bytes;
+mod forks;
+mod lifetimes;
+mod limits;
+mod links;
+mod privileges;
+mod setup;
+mod signals;
+mod support;
+mod traffic;
