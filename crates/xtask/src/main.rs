@@ -8,6 +8,7 @@ mod package;
 mod packages;
 mod privileges;
 mod process;
+mod stress;
 
 use std::env;
 use std::ffi::OsString;
@@ -24,6 +25,9 @@ Usage: cargo xtask COMMAND
   lab [--kernel new|old] [--nic igb|virtio] [--limit SECONDS] -- PROGRAM [ARGS...]
                    Run one program in that guest, and exit as it does
   package          Check `cargo package`, and `cargo add` and `cargo install` from git
+  soak [--seconds N] [--seed N]
+                   Run mixed traffic with random faults, and account for every datagram
+  asan [FILTER...] Run the tests of the unsafe code under AddressSanitizer; needs nightly Rust
   setup            Only install what building and testing need
 
 Each installs missing Debian or Ubuntu packages, and says so first. Builds run as you; sudo is
@@ -46,6 +50,8 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         (Some("test"), []) => checks::run()?,
         (Some("lab"), _) => return lab::run(rest),
         (Some("package"), []) => package::run()?,
+        (Some("soak"), _) => stress::soak(rest)?,
+        (Some("asan"), _) => stress::asan(rest)?,
         (Some("setup"), []) => checks::set_up()?,
         (Some(privileges::RUNNER_COMMAND), [_, ..]) => return privileges::run_as_root(rest),
         (Some("help" | "--help" | "-h"), _) => println!("{USAGE}"),

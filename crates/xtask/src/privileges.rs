@@ -96,7 +96,7 @@ pub fn run_as_root(command_line: &[OsString]) -> Result<ExitCode> {
 
 /// Whether a variable is a setting of xudp or of its tests.
 pub fn is_setting(variable: &str) -> bool {
-    ["XUDP_", "RUST_", "PROPTEST_"]
+    ["XUDP_", "RUST_", "PROPTEST_", "ASAN_"]
         .iter()
         .any(|prefix| variable.starts_with(prefix))
         || ["CI", "NO_COLOR"].contains(&variable)
