@@ -1,0 +1,93 @@
+//! What the modelled files need from the system and from the rest of their crates.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+pub const FRAME_SIZE: usize = 4096;
+pub const HEADROOM: usize = 256;
+
+pub mod sync {
+    pub use std::sync::{Arc, OnceLock};
+
+    pub use loom::sync::{Mutex, atomic};
+}
+
+pub mod libxdp_sys {
+    #[allow(non_camel_case_types)]
+    pub type xdp_desc = [u64; 2];
+    pub const XDP_RING_NEED_WAKEUP: u32 = 1;
+}
+
+pub fn lock<T>(mutex: &loom::sync::Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Socket,
+    Lane(usize),
+}
+
+#[derive(Default)]
+pub struct Bell(AtomicBool);
+
+impl Bell {
+    pub fn ring(&self) {
+        self.0.store(true, SeqCst);
+    }
+
+    pub fn has_rung(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
+/// Stands for the frames' bytes: loom fails a model in which two writes to one are not ordered.
+pub struct Bytes {
+    start: usize,
+    frames: Vec<UnsafeCell<()>>,
+}
+
+// SAFETY: the cells hold nothing.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    pub fn write(&self, packet: &[u8]) {
+        self.frames[(packet.as_ptr().addr() - self.start) / FRAME_SIZE].with_mut(|_| ());
+    }
+}
+
+pub struct Mapping {
+    memory: NonNull<[u8]>,
+    pub bytes: Arc<Bytes>,
+}
+
+impl Mapping {
+    pub fn new(frames: usize) -> Self {
+        let memory = NonNull::from(vec![0; frames * FRAME_SIZE].leak());
+        let frames = (0..frames).map(|_| UnsafeCell::new(())).collect();
+        let bytes = Arc::new(Bytes {
+            start: memory.addr().get(),
+            frames,
+        });
+        Self { memory, bytes }
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.memory.cast()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        self.bytes
+            .frames
+            .iter()
+            .for_each(|frame| frame.with_mut(|_| ()));
+        // SAFETY: it came from a boxed slice, and the arena drops its mapping once.
+        drop(unsafe { Box::from_raw(self.memory.as_ptr()) });
+    }
+}
