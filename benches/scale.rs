@@ -1,10 +1,12 @@
 //! Many peers, many sockets, the twin's delay, and how soon changes on the host take effect.
 //!
-//! `cargo bench scale` runs all four parts, and `cargo bench scale/PART` one of `peers`, `sockets`,
-//! `twin` and `changes`. It needs root, for its own namespaces and veth pairs.
+//! `cargo bench scale` runs all five parts, and `cargo bench scale/PART` one of `growth`, `peers`,
+//! `sockets`, `twin` and `changes`. It needs root, for its own namespaces and veth pairs.
 
 #[path = "scale/changes.rs"]
 mod changes;
+#[path = "scale/growth.rs"]
+mod growth;
 #[path = "scale/peers.rs"]
 mod peers;
 #[path = "scale/sockets.rs"]
@@ -23,7 +25,8 @@ use xudp_workspace::bench::{self, Report};
 
 type Part = fn(&mut Report) -> io::Result<()>;
 
-const PARTS: [(&str, Part); 4] = [
+const PARTS: [(&str, Part); 5] = [
+    ("growth", growth::measure),
     ("peers", peers::measure),
     ("sockets", sockets::measure),
     ("twin", twin::measure),
