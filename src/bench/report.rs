@@ -151,6 +151,9 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Machine: {}\nPath:    {}\n", self.machine, self.path)?;
+        if self.targets.is_empty() {
+            return Ok(());
+        }
         let widths = self.targets.iter().map(|row| row.name.chars().count());
         let width = widths.max().unwrap_or(0);
         writeln!(f, "{:width$}  {:>12}  limit", "target", "measured")?;

@@ -236,8 +236,9 @@ impl Circuit {
         self.pool.reclaim();
         if self.sending() > 0 {
             self.completion.refresh();
-            let completion = &mut self.completion;
-            let sent = std::iter::from_fn(|| completion.pop())
+            let sent = self
+                .completion
+                .drain()
                 .map(|address| (address / FRAME_SIZE as u64) as u32);
             // SAFETY: a completion is the kernel giving up the frame.
             unsafe { self.pool.complete(sent) };

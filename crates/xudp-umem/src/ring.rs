@@ -269,6 +269,15 @@ impl<T: Copy> Consumer<T> {
         unsafe { self.ring.entry(position).read() }
     }
 
+    /// Pops all that are known, also if the iterator is dropped early.
+    #[inline]
+    pub fn drain(&mut self) -> impl Iterator<Item = T> + '_ {
+        let (count, first) = (self.known(), std::mem::replace(&mut self.next, self.end));
+        let ring = Ring { ..self.ring };
+        // SAFETY: as for `peek`; the borrow keeps them from being published as read.
+        (0..count).map(move |ahead| unsafe { ring.entry(first.wrapping_add(ahead)).read() })
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
         let entry = self.peek(0)?;

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use xudp_host::{Certainty, Route, RouteKind, RouteQuery, Snapshot};
 use xudp_wire::{Endpoint, Flow, Template};
@@ -17,8 +16,6 @@ use crate::{Counter, Firewall};
 
 /// The kernel's answers that a queue remembers. There is one per route in use, not per peer.
 const MOST_ROUTES: usize = 16384;
-/// A queue keeps up to 2 to the power of this many plans, for sockets with many peers.
-const RECENT_BITS: u32 = 10;
 
 #[derive(Clone, Copy)]
 pub(super) enum Way {
@@ -32,10 +29,7 @@ pub(super) enum Way {
 }
 
 /// The way to a lane's last target.
-#[derive(Clone, Copy)]
 pub(super) struct Plan {
-    /// Stands for one lane with one set of options.
-    owner: u64,
     pub target: Target,
     /// The network's version that it holds for.
     pub version: u64,
@@ -46,9 +40,7 @@ impl Plan {
     const NEVER: u64 = u64::MAX;
 
     pub fn none() -> Self {
-        static OWNERS: AtomicU64 = AtomicU64::new(0);
         Self {
-            owner: OWNERS.fetch_add(1, Relaxed),
             target: Target::new(None),
             version: Self::NEVER,
             way: Way::Twin(Counter::SentFastPathOff),
@@ -78,8 +70,6 @@ pub(super) struct Router {
     /// `None` where the kernel refused, or the source is not ours.
     answers: HashMap<Question, Option<Route>>,
     last_answer: Option<(Question, Option<Route>)>,
-    /// By a hash of the peer. A newer plan displaces an older one.
-    recent: Box<[Plan]>,
 }
 
 /// What the frames of a usable interface begin with.
@@ -107,16 +97,7 @@ impl Router {
             firewalled: true,
             answers: HashMap::new(),
             last_answer: None,
-            recent: vec![Plan::none(); 1 << RECENT_BITS].into(),
         }
-    }
-
-    /// The plan for `target` that was made for the owner of `last`, if it is still here and holds.
-    #[inline(always)]
-    pub fn recall(&self, last: &Plan, version: u64, target: &Target) -> Option<&Plan> {
-        let plan = self.recent.get(position_of(target.peer))?;
-        (plan.owner == last.owner && plan.version == version && plan.target == *target)
-            .then_some(plan)
     }
 
     #[inline(never)]
@@ -141,7 +122,6 @@ impl Router {
         } else {
             version
         };
-        self.recent[position_of(target.peer)] = *plan;
     }
 
     #[cold]
@@ -372,14 +352,6 @@ impl Router {
         self.last_answer = Some((question, answer));
         answer
     }
-}
-
-/// Where a peer's plan is kept among the recent ones.
-#[inline(always)]
-fn position_of(peer: Endpoint) -> usize {
-    let address = peer.ipv6().to_bits();
-    let word = address as u64 ^ (address >> 64) as u64 ^ u64::from(peer.port()) << 32;
-    (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - RECENT_BITS)) as usize
 }
 
 /// The peer and its scope, unless the socket cannot send there.

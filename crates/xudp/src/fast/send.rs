@@ -231,24 +231,17 @@ impl FastPath {
         let (mut position, mut stop) = (first, None);
         while position < items.count() {
             let target = items.target(position);
-            let mut plan = &own.plan;
-            if plan.version != version || plan.target != *target {
-                plan = match router.recall(plan, version, target) {
-                    Some(recent) => recent,
-                    None => {
-                        let place = Place {
-                            network: &self.network,
-                            interface: lane.origin.interface,
-                            is_retired: lane.queue.is_retired(),
-                            is_wildcard: twin.is_wildcard(),
-                        };
-                        router.replan(&mut own.plan, &place, &own.profile, target);
-                        &own.plan
-                    }
+            if own.plan.version != version || own.plan.target != *target {
+                let place = Place {
+                    network: &self.network,
+                    interface: lane.origin.interface,
+                    is_retired: lane.queue.is_retired(),
+                    is_wildcard: twin.is_wildcard(),
                 };
+                router.replan(&mut own.plan, &place, &own.profile, target);
             }
             probe!(NEXT_HOP if TIMED);
-            let pushed = match &plan.way {
+            let pushed = match &own.plan.way {
                 Way::Ring {
                     template,
                     max_payload,

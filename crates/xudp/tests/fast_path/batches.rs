@@ -192,7 +192,7 @@ fn segments_leave_as_separate_datagrams_or_not_at_all() {
 }
 
 #[test]
-fn remembered_headers_belong_to_one_socket_and_its_present_options() {
+fn headers_follow_the_socket_its_options_and_the_peer() {
     require_privileges!();
     let pair = Pair::new().unwrap();
     let [senders, peers] = [&pair.a, &pair.b].map(|end| [bind(end), bind(end)]);
