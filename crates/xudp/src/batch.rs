@@ -108,7 +108,7 @@ impl<'a> Message<'a> {
 /// The datagrams of a batch that were not sent. All others were.
 #[derive(Debug)]
 pub struct BatchError {
-    failures: Vec<(usize, io::Error)>,
+    pub(crate) failures: Vec<(usize, io::Error)>,
 }
 
 impl BatchError {

@@ -25,6 +25,8 @@
 //! 4. No copy at all: [`Datagram`].
 //! 5. A thread per core: [`UdpSocket::split`] and [`QueueHandle`].
 //!
+//! With the feature `tokio`, `xudp::tokio::UdpSocket` stands in for tokio's socket.
+//!
 //! # Settings
 //!
 //! | [`Builder`] | Environment | Values |
@@ -73,6 +75,8 @@ mod socket;
 mod stats;
 mod stats_handle;
 mod syscalls;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod twin;
 
 pub use batch::{BatchError, Message};
