@@ -74,6 +74,14 @@ impl UdpSocket {
         self.engine.twin.dont_fragment()
     }
 
+    /// Like [`set_dont_fragment`](Self::set_dont_fragment), but only the interface's MTU limits a
+    /// datagram, whatever routes and ICMP messages say. For protocols that find the path's MTU
+    /// themselves, such as QUIC.
+    #[doc(alias = "IP_PMTUDISC_PROBE")]
+    pub fn set_mtu_probing(&self, probing: bool) -> io::Result<()> {
+        self.engine.configure(|twin| twin.set_mtu_probing(probing))
+    }
+
     /// Sizes the receive buffer. Linux doubles the value and caps it at twice `net.core.rmem_max`.
     /// On each queue, the fast path then keeps one datagram per 512 bytes of the result.
     #[doc(alias = "SO_RCVBUF")]

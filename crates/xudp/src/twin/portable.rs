@@ -199,6 +199,10 @@ impl Twin {
         }
     }
 
+    pub fn set_mtu_probing(&self, probing: bool) -> io::Result<()> {
+        self.set_dont_fragment(probing)
+    }
+
     pub fn dont_fragment(&self) -> io::Result<bool> {
         Ok(false)
     }

@@ -161,11 +161,16 @@ impl Twin {
     }
 
     pub fn set_dont_fragment(&self, dont_fragment: bool) -> io::Result<()> {
-        let discovery = if dont_fragment {
-            libc::IP_PMTUDISC_DO
-        } else {
-            libc::IP_PMTUDISC_WANT
-        };
+        self.forbid_fragments(dont_fragment.then_some(libc::IP_PMTUDISC_DO))
+    }
+
+    pub fn set_mtu_probing(&self, probing: bool) -> io::Result<()> {
+        self.forbid_fragments(probing.then_some(libc::IP_PMTUDISC_PROBE))
+    }
+
+    fn forbid_fragments(&self, discovery: Option<c_int>) -> io::Result<()> {
+        let dont_fragment = discovery.is_some();
+        let discovery = discovery.unwrap_or(libc::IP_PMTUDISC_WANT);
         if self.is_ipv6() {
             set_int(self.std(), IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, discovery)?;
             set_int(
