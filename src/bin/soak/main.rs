@@ -300,7 +300,7 @@ impl Soak {
             totals.recoveries.last(),
         ) {
             println!(
-                "back on the fast path after `ip link set up`: median {median:.0?}, worst {worst:.0?}"
+                "back on the fast path after `ip link set up`: median {median:.2?}, worst {worst:.2?}"
             );
         }
         ensure!(
