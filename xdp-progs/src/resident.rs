@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::PathBuf;
-use std::{env, fs, io};
+use std::{env, fmt, fs, io};
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder};
 
@@ -34,6 +34,8 @@ pub enum Occupant {
     Stranger {
         /// Its id.
         id: u32,
+        /// Where it runs.
+        hook: Hook,
         /// Its name, which only CAP_SYS_ADMIN may read.
         name: Option<String>,
     },
@@ -62,7 +64,11 @@ impl Occupant {
             return Ok(match pinned {
                 Ok(tenants) if tenants.name() == TENANTS => resident(id, tenants, false),
                 Ok(_) => Self::OtherVersion(id),
-                Err(_) => Self::Stranger { id, name: None },
+                Err(_) => Self::Stranger {
+                    id,
+                    hook,
+                    name: None,
+                },
             });
         };
         let ours = |program: &Program, in_dispatcher| match program.map(TENANTS) {
@@ -79,6 +85,7 @@ impl Occupant {
             crate::redirect::NAME => Self::Process(id),
             _ => Self::Stranger {
                 id,
+                hook,
                 name: Some(program.name),
             },
         })
@@ -93,6 +100,22 @@ pub struct Resident {
     hook: Hook,
     in_dispatcher: bool,
     tenants: MapHandle,
+}
+
+/// A noun phrase, such as `resident XDP program 41 (native)`.
+impl fmt::Display for Resident {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hook = match self.hook {
+            Hook::Native => "native",
+            Hook::Generic => "generic",
+        };
+        let place = if self.in_dispatcher {
+            ", in libxdp's dispatcher"
+        } else {
+            ""
+        };
+        write!(f, "resident XDP program {} ({hook}{place})", self.id)
+    }
 }
 
 fn during(what: &'static str) -> impl Fn(io::Error) -> Error {

@@ -120,22 +120,13 @@ pub fn unprivileged_notice() -> Option<String> {
         .into_iter()
         .chain(env::args_os().skip(1));
     let words: Vec<String> = words
-        .map(|word| shell_word(&word.to_string_lossy()))
+        .map(|word| xudp_host::quoted(&word.to_string_lossy()).into_owned())
         .collect();
     Some(format!(
         "These figures are the kernel's UDP on loopback: namespaces and AF_XDP need root (in a \
          container, CAP_SYS_ADMIN, CAP_NET_ADMIN and CAP_NET_RAW).\nFor the fast path, run:\n  sudo {}",
         words.join(" ")
     ))
-}
-
-fn shell_word(word: &str) -> String {
-    let plain = |letter: char| letter.is_ascii_alphanumeric() || "_-./,:=".contains(letter);
-    if !word.is_empty() && word.chars().all(plain) {
-        word.to_owned()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }
 
 /// The local address that the route to `peer` gives, with port 0. Nothing is sent.
@@ -177,18 +168,5 @@ impl Cpus {
     /// Whether both sides share one CPU, where spinning only starves the other.
     pub fn shared(self) -> bool {
         self.client == self.server
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::shell_word;
-
-    #[test]
-    fn the_printed_command_can_be_pasted() {
-        assert_eq!(shell_word("--sizes=1,2"), "--sizes=1,2");
-        assert_eq!(shell_word("my plot;$x"), "'my plot;$x'");
-        assert_eq!(shell_word("it's"), r"'it'\''s'");
-        assert_eq!(shell_word(""), "''");
     }
 }

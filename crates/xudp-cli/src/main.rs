@@ -6,7 +6,10 @@ use std::sync::atomic::AtomicBool;
 use clap::{CommandFactory, Parser, Subcommand};
 
 mod commands {
+    pub mod accept;
+    pub mod attach;
     pub mod completions;
+    pub mod doctor;
     pub mod flags;
     pub mod flood;
     #[cfg(feature = "timing")]
@@ -18,6 +21,8 @@ mod commands {
     pub mod rr;
     pub mod serve;
     pub mod sink;
+    pub mod stats;
+    pub mod tune;
 }
 
 const EXAMPLES: &str = "\
@@ -27,10 +32,11 @@ Examples:
   sudo xudp rr 192.0.2.1:9000         and on the other
   sudo xudp flood --demo --plot f.svg rate and loss against frame size
   sudo xudp profile --demo            where the nanoseconds go, stage by stage
+  sudo xudp doctor eth1               which path a socket would get, and the cures
 
 `xudp help COMMAND` has more.";
 
-/// Measures UDP on AF_XDP.
+/// Measures UDP on AF_XDP, and gets a host ready for it.
 #[derive(Parser)]
 #[command(name = "xudp", version, after_help = EXAMPLES)]
 struct Cli {
@@ -48,6 +54,12 @@ enum Command {
     Profile(commands::profile::Args),
     #[cfg(feature = "timing")]
     Report(commands::report::Args),
+    Doctor(commands::doctor::Args),
+    Tune(commands::tune::Args),
+    Attach(commands::attach::Attach),
+    Detach(commands::attach::Detach),
+    Stats(commands::stats::Args),
+    Accept(commands::accept::Args),
     Completions(commands::completions::Args),
 }
 
@@ -63,6 +75,12 @@ impl Command {
             Self::Profile(args) => args.run(stop),
             #[cfg(feature = "timing")]
             Self::Report(args) => args.run(),
+            Self::Doctor(args) => args.run(),
+            Self::Tune(args) => args.run(stop),
+            Self::Attach(args) => args.run(),
+            Self::Detach(args) => args.run(),
+            Self::Stats(args) => args.run(stop),
+            Self::Accept(args) => args.run(stop),
             Self::Completions(args) => args.run(Cli::command()),
         }
     }

@@ -10,6 +10,7 @@ use std::path::Path;
 use crate::Link;
 use crate::ethtool::Ethtool;
 use crate::netlink::{Netlink, put};
+use crate::quoted;
 
 /// Whether a driver lets the NIC use the UMEM directly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,9 +67,6 @@ pub enum Limit {
     HalfTheQueues,
 }
 
-/// The largest MTU whose frames, with two VLAN tags, fit a chunk of 4096 bytes.
-const CHUNK_MTU: Limit = Limit::Mtu(3814);
-
 const PLAIN: Driver = Driver {
     name: "",
     zero_copy: ZeroCopy::Yes,
@@ -78,7 +76,7 @@ const PLAIN: Driver = Driver {
     steers_ipv6: false,
     links_napi: true,
     rss_queues: None,
-    limits: &[CHUNK_MTU],
+    limits: &[Limit::CHUNK_MTU],
 };
 
 /// The drivers that are known.
@@ -130,7 +128,7 @@ pub const DRIVERS: &[Driver] = &[
     Driver {
         name: "mlx5_core",
         steers_ipv6: true,
-        limits: &[Limit::Lro, Limit::HardwareGro, CHUNK_MTU],
+        limits: &[Limit::Lro, Limit::HardwareGro, Limit::CHUNK_MTU],
         ..PLAIN
     },
     Driver {
@@ -210,8 +208,11 @@ impl Driver {
 }
 
 impl Limit {
+    /// The largest MTU whose frames, with two VLAN tags, fit a chunk of 4096 bytes.
+    pub const CHUNK_MTU: Self = Self::Mtu(3814);
+
     fn check(self, driver: &str, now: &Conditions) -> Option<Refusal> {
-        let (name, bus) = (&now.interface, &now.bus_address);
+        let (name, bus) = (quoted(&now.interface), quoted(&now.bus_address));
         let (cause, cure) = match self {
             Self::Mtu(most) if now.mtu > most => (
                 format!("takes an MTU of at most {most}, and {name} has {}", now.mtu),

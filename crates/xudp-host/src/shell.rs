@@ -6,8 +6,9 @@ use std::fmt::Write;
 /// The result has no backtick and no control character, so it can stand between backticks in a
 /// message. Only those need `$'...'`, which some old shells lack.
 pub fn quoted(text: &str) -> Cow<'_, str> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"%+,-./:@_".contains(&byte);
-    if !text.is_empty() && text.bytes().all(is_plain) {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(&byte);
+    // zsh expands a word that begins with `=`.
+    if !text.is_empty() && !text.starts_with('=') && text.bytes().all(is_plain) {
         return text.into();
     }
     if !text.contains(|letter: char| letter == '`' || letter.is_control()) {

@@ -176,7 +176,7 @@ impl Builder {
         Twin::bind(socket, address, self.timestamps)
     }
 
-    fn settings(&self) -> io::Result<Settings> {
+    pub(crate) fn settings(&self) -> io::Result<Settings> {
         let interfaces = or_env(self.interfaces.clone().map(Names), "XUDP_INTERFACE")?;
         let steering = self
             .steering

@@ -83,6 +83,9 @@ pub use batch::{BatchError, Message};
 pub use builder::Builder;
 pub use datagram::{Datagram, SendError};
 pub use envelope::{Ecn, RecvMeta, Timestamp, TimestampSource};
+#[cfg(all(xdp, feature = "unstable-operator"))]
+#[doc(hidden)]
+pub use fast::operator;
 pub use handle::QueueHandle;
 pub use interface::{FrameCounts, Interface, InterfaceBuilder};
 pub use path::{InterfacePath, Path, Transport};

@@ -82,6 +82,23 @@ pub const BOOTS: &[Boot] = &[
         }],
     },
     Boot {
+        name: "operator",
+        machine: Machine {
+            kernel: Kernel::New,
+            nic: Nic::Igb,
+        },
+        tests: &[
+            Tests {
+                target: "command",
+                filters: &["::lab_", "accept::a_sound_pair", "--include-ignored"],
+            },
+            Tests {
+                target: "host",
+                filters: &["ethtool::lab_", "--include-ignored"],
+            },
+        ],
+    },
+    Boot {
         name: "virtio",
         machine: Machine {
             kernel: Kernel::New,

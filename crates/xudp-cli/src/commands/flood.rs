@@ -1,8 +1,8 @@
 //! `xudp flood`
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::value_parser;
 use serde_json::json;
+use xudp_cli::files::check_writable;
 use xudp_cli::flood::{Demo, Flow, MAX_FLOWS, Series, Step, Sweep, frame_overhead};
 use xudp_cli::link::{Cpus, Link, source_for, unprivileged_notice};
 use xudp_cli::{console, json};
@@ -204,16 +205,5 @@ impl Args {
             console::note(format_args!("Wrote {}", file.display()));
         }
         Ok(())
-    }
-}
-
-/// Finds out before a long run, and leaves an older plot as it is.
-fn check_writable(file: &Path) -> std::io::Result<()> {
-    let existed = file.symlink_metadata().is_ok();
-    OpenOptions::new().append(true).create(true).open(file)?;
-    if existed {
-        Ok(())
-    } else {
-        fs::remove_file(file)
     }
 }

@@ -1,11 +1,11 @@
 //! The output options of `xudp profile` and `xudp report`.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xudp_cli::console;
+use xudp_cli::files::{create_draft, is_device, resolve, write_file};
 use xudp_cli::report::{self, Run};
 
 /// The ways to show a run.
@@ -72,39 +72,4 @@ impl Outputs {
     pub fn print_table(&self, runs: &[Run]) -> Result<()> {
         console::print(report::table(runs, self.cycles).trim_end())
     }
-}
-
-/// Replaces the file in one step, so that a failure leaves the old one whole.
-pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
-    let write = || {
-        if is_device(path) {
-            return fs::write(path, contents);
-        }
-        let target = resolve(path)?;
-        let (draft, mut file) = create_draft(&target)?;
-        let written = file
-            .write_all(contents)
-            .and_then(|()| fs::rename(&draft, &target));
-        written.inspect_err(|_| drop(fs::remove_file(&draft)))
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// Pipes and devices are written, never replaced.
-fn is_device(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
-}
-
-/// The absolute path without links, also of a file that is yet to be made.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
-    path.canonicalize().or_else(|error| {
-        let path = std::path::absolute(path)?;
-        let (folder, name) = path.parent().zip(path.file_name()).ok_or(error)?;
-        Ok(folder.canonicalize()?.join(name))
-    })
-}
-
-fn create_draft(target: &Path) -> io::Result<(PathBuf, File)> {
-    let draft = target.with_file_name(format!(".xudp-{}.tmp", std::process::id()));
-    File::create_new(&draft).map(|file| (draft, file))
 }

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use xudp_cli::console;
+use xudp_cli::files::write_file;
 use xudp_cli::link::{Cpus, source_for, unprivileged_notice};
 use xudp_cli::profile::{Peer, Profile};
 
 use super::flags::{self, SocketFlags};
-use super::outputs::{Outputs, write_file};
+use super::outputs::Outputs;
 
 const EXAMPLES: &str = "\
 Examples:

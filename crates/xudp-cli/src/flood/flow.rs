@@ -37,6 +37,11 @@ impl Flow {
         })
     }
 
+    /// The socket, for its path and counters.
+    pub fn socket(&self) -> &UdpSocket {
+        &self.socket
+    }
+
     /// Sends the first `count` payloads, and returns how many of them left before the first failure.
     #[inline]
     pub(super) fn send(

@@ -148,3 +148,51 @@ pub fn keys(object: &Value) -> String {
     keys.sort();
     keys.join(" ")
 }
+
+/// A folder that goes with the test.
+pub struct Scratch(pub std::path::PathBuf);
+
+impl Scratch {
+    pub fn new(test: &str) -> Self {
+        let folder = std::env::temp_dir().join(format!("xudp-{test}-{}", std::process::id()));
+        std::fs::create_dir_all(&folder).unwrap();
+        Self(folder)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+/// The command inside `host`, as `nobody` with those capabilities, such as `+net_raw,+bpf`.
+pub fn xudp_as_nobody(host: &Namespace, capabilities: &str, arguments: &str) -> Command {
+    let mut command = host.command("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
+    command.args(["--inh-caps", capabilities, "--ambient-caps", capabilities]);
+    command
+        .arg("/proc/self/fd/0")
+        .stdin(File::open(XUDP).unwrap());
+    with_arguments(command, arguments)
+}
+
+/// Runs a test on a thread with a mount namespace of its own, where it alone sees a new bpffs.
+pub fn with_bpffs(test: impl FnOnce() + Send) {
+    use nix::mount::{MsFlags, mount};
+    const NONE: Option<&str> = None;
+    let work = || {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
+        mount(
+            Some("bpf"),
+            "/sys/fs/bpf",
+            Some("bpf"),
+            MsFlags::empty(),
+            NONE,
+        )
+        .unwrap();
+        test();
+    };
+    std::thread::scope(|scope| xudp_cli::threads::join(scope.spawn(work)));
+}

@@ -37,7 +37,8 @@ impl<C: Card> Steering<C> {
                 "{name} has no ntuple filters; use a NIC that has, or no steering"
             )),
             Some(false) => Some(format!(
-                "{name} has ntuple filters off; run `ethtool -K {name} ntuple on`"
+                "{name} has ntuple filters off; run `ethtool -K {} ntuple on`",
+                crate::quoted(name)
             )),
             Some(true) => None,
         };

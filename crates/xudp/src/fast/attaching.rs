@@ -53,17 +53,21 @@ pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
             "{name} has XDP program {id} of another process that uses xudp; to share the card, stop \
              that, run `xudp attach {word}`, and give each process its own XUDP_QUEUES"
         ),
-        Occupant::OtherVersion(id) => format!(
-            "{name} has XDP program {id} of another version of xudp; with that version, run `xudp detach {word}`"
-        ),
+        Occupant::OtherVersion(id) => return Err(other_version(link, id)),
         Occupant::Stranger {
             id,
+            hook,
             name: Some(program),
         } => format!(
             "{name} has XDP program {id} ({program}) attached; have its owner attach it through \
-             libxdp's dispatcher, or stop the owner and run `ip link set dev {word} xdp off`"
+             libxdp's dispatcher, or stop the owner and run `ip link set dev {word} {} off`",
+            if hook == Hook::Generic {
+                "xdpgeneric"
+            } else {
+                "xdp"
+            }
         ),
-        Occupant::Stranger { id, name: None } => format!(
+        Occupant::Stranger { id, name: None, .. } => format!(
             "{name} has XDP program {id} attached, which takes CAP_SYS_ADMIN to identify; if it is \
              xudp's resident program, run `xudp attach {word} --user {}` as root, and let that user \
              enter {}; otherwise stop its owner",
@@ -75,6 +79,14 @@ pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
     Err(Reason::new(Kind::InterfaceBusy, text))
 }
 
+pub(super) fn other_version(link: &Link, id: u32) -> Reason {
+    let (name, word) = (&link.name, quoted(&link.name));
+    let text = format!(
+        "{name} has XDP program {id} of another version of xudp; with that version, run `xudp detach {word}`"
+    );
+    Reason::new(Kind::InterfaceBusy, text)
+}
+
 pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
     let count = queues.as_slice().last().map_or(1, |last| last + 1);
     let program = match await_room(link)? {
@@ -82,13 +94,24 @@ pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
         Occupant::Dispatcher(hook) => Redirect::load_behind(join_dispatcher(link, hook)?, count),
         _ => Redirect::load(count),
     };
-    program.map_err(|error| match error.cause.kind() {
+    program.map_err(unloadable)
+}
+
+pub(super) fn unloadable(error: xudp_progs::Error) -> Reason {
+    match error.cause.kind() {
         io::ErrorKind::PermissionDenied => Reason::new(
             Kind::Privileges,
-            format!("{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, no sandbox that forbids bpf(), and on older kernels such as 6.1 also CAP_PERFMON"),
+            format!(
+                "{error}; it needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, no sandbox that forbids bpf(), and on older kernels such as 6.1 also CAP_PERFMON"
+            ),
         ),
-        _ => Reason::new(Kind::Unsupported, format!("{error}; it needs free descriptors and memory, and Linux 5.15 or later with CONFIG_BPF_SYSCALL")),
-    })
+        _ => Reason::new(
+            Kind::Unsupported,
+            format!(
+                "{error}; it needs free descriptors and memory, and Linux 5.15 or later with CONFIG_BPF_SYSCALL"
+            ),
+        ),
+    }
 }
 
 pub(super) fn join_dispatcher(link: &Link, hook: Hook) -> Result<Resident, Reason> {

@@ -27,6 +27,8 @@ mod monitor;
 mod network;
 mod obstacle;
 mod opening;
+#[cfg(feature = "unstable-operator")]
+pub mod operator;
 mod outgoing;
 mod plan;
 mod polling;

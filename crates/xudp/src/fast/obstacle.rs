@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::net::IpAddr;
 
 use rustix::thread::CapabilitySet;
-use xudp_host::{Link, Snapshot};
+use xudp_host::{Link, Snapshot, quoted};
 
 use super::process;
 use super::profile::Profile;
@@ -160,7 +160,7 @@ fn check_standing(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
     if !link.up {
         return Err(Reason::new(
             Kind::LinkDown,
-            format!("{name} is down; run `ip link set {name} up`"),
+            format!("{name} is down; run `ip link set {} up`", quoted(name)),
         ));
     }
     Ok(())
@@ -186,7 +186,8 @@ fn check_stripped_tags(snapshot: &Snapshot, link: &Link) -> Result<(), Reason> {
         ""
     };
     unsuitable(format!(
-        "{name} strips VLAN tags, so XDP cannot tell its frames from those of {others}; run `ethtool -K {name} rxvlan off`{on_peer}"
+        "{name} strips VLAN tags, so XDP cannot tell its frames from those of {others}; run `ethtool -K {} rxvlan off`{on_peer}",
+        quoted(name)
     ))
 }
 
@@ -235,21 +236,23 @@ pub(super) fn removed() -> Reason {
     )
 }
 
+pub(super) fn check_firewall(snapshot: &Snapshot, policy: Firewall) -> Result<(), Reason> {
+    let Some(rules) = snapshot.firewall().filter(|_| policy == Firewall::Respect) else {
+        return Ok(());
+    };
+    let text = format!(
+        "AF_XDP would bypass {rules}; remove them, or accept that with XUDP_FIREWALL=bypass"
+    );
+    Err(Reason::new(Kind::Firewall, text))
+}
+
 /// What keeps one socket off an interface that is otherwise fine.
 pub(super) fn check_socket(
     snapshot: &Snapshot,
     interface: u32,
     profile: &Profile,
 ) -> Result<(), Reason> {
-    if let Some(rules) = snapshot
-        .firewall()
-        .filter(|_| profile.firewall == Firewall::Respect)
-    {
-        let text = format!(
-            "AF_XDP would bypass {rules}; remove them, or accept that with XUDP_FIREWALL=bypass"
-        );
-        return Err(Reason::new(Kind::Firewall, text));
-    }
+    check_firewall(snapshot, profile.firewall)?;
     if profile
         .bound_interface
         .is_some_and(|bound| bound != interface)

@@ -25,6 +25,8 @@ use crate::{Mode, Queues, Reason, ReasonKind as Kind, lock};
 const DEFAULT_PER_QUEUE: usize = 12 << 20;
 /// Leaves room for the program's tables within 256 MiB.
 const DEFAULT_PER_INTERFACE: usize = 224 << 20;
+/// By default, frames take only one part in this many of what may be locked.
+pub(super) const LOCK_SHARE: usize = 2;
 /// Enough for two messages of the most segments.
 const LEAST_PER_QUEUE: usize = 512 << 10;
 const MOST_PER_QUEUE: usize = UmemBuilder::MAX_FRAMES as usize * FRAME_SIZE;
@@ -211,11 +213,12 @@ fn check<'a>(
     let link = obstacle::find_link(snapshot, &request.name)?;
     obstacle::check_link(snapshot, link)?;
     let link = obstacle::nic_of(snapshot, link);
+    Ok((link, choose_queues(link, request.queues.as_ref())?))
+}
+
+pub(super) fn choose_queues(link: &Link, asked: Option<&Queues>) -> Result<Queues, Reason> {
     let count = link.rx_queues.clamp(1, MAX_QUEUES);
-    let queues = request
-        .queues
-        .clone()
-        .unwrap_or_else(|| (0..count).collect());
+    let queues = asked.cloned().unwrap_or_else(|| (0..count).collect());
     if queues.as_slice().last().is_none_or(|&last| last >= count) {
         let text = format!(
             "the queues \"{queues}\" do not fit {}; choose from {}",
@@ -224,11 +227,11 @@ fn check<'a>(
         );
         return Err(Reason::new(Kind::Setting, text));
     }
-    Ok((link, queues))
+    Ok(queues)
 }
 
 /// One UMEM per queue, with room for each of the interfaces.
-fn reserve_memory(
+pub(super) fn reserve_memory(
     requests: &[DeviceRequest],
     queues: usize,
     node: Option<u32>,
@@ -248,10 +251,7 @@ fn reserve_memory(
             );
             return Err(Reason::new(Kind::Setting, text));
         }
-        None => {
-            let budget = DEFAULT_PER_INTERFACE.min(lockable_bytes() / 2 / requests.len());
-            (budget / queues).clamp(LEAST_PER_QUEUE, DEFAULT_PER_QUEUE)
-        }
+        None => default_per_queue(queues, lockable_bytes() / LOCK_SHARE / requests.len()),
     };
     loop {
         let builder = Umem::builder()
@@ -280,7 +280,11 @@ fn reserve_memory(
     }
 }
 
-fn lockable_bytes() -> usize {
+pub(super) fn default_per_queue(queues: usize, budget: usize) -> usize {
+    (budget.min(DEFAULT_PER_INTERFACE) / queues).clamp(LEAST_PER_QUEUE, DEFAULT_PER_QUEUE)
+}
+
+pub(super) fn lockable_bytes() -> usize {
     if process::capabilities().contains(CapabilitySet::IPC_LOCK) {
         return usize::MAX;
     }

@@ -1,0 +1,154 @@
+//! What a run must show.
+
+use serde::Serialize;
+use xudp::{Path, Stats, Transport};
+
+use crate::console::{count, micros};
+use crate::doctor::{Diagnosis, Level};
+use crate::flood::Measured;
+use crate::rr::Outcome;
+
+/// One condition of acceptance.
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    /// A name that never changes.
+    pub check: &'static str,
+    /// Whether it holds.
+    pub passed: bool,
+    /// What was seen, for people.
+    pub text: String,
+}
+
+impl Check {
+    pub(super) fn new(check: &'static str, passed: bool, text: String) -> Self {
+        Self {
+            check,
+            passed,
+            text,
+        }
+    }
+
+    pub(super) fn doctor(diagnosis: &Diagnosis) -> Self {
+        let named = |level| {
+            let findings = diagnosis
+                .findings
+                .iter()
+                .filter(|finding| finding.level == level);
+            let names: Vec<&str> = findings.map(|finding| finding.check).collect();
+            if names.is_empty() {
+                "none".into()
+            } else {
+                names.join(", ")
+            }
+        };
+        let text = format!(
+            "obstacles: {}; slowdowns: {}",
+            named(Level::Obstacle),
+            named(Level::Slowdown)
+        );
+        Self::new("doctor", diagnosis.level() != Level::Obstacle, text)
+    }
+
+    /// It is AF_XDP, and zero-copy where the driver should give that.
+    pub(super) fn path(path: &Path, expected: Transport) -> Self {
+        let is_zero_copy = path
+            .interfaces()
+            .iter()
+            .all(|part| part.transport() == Transport::ZeroCopy);
+        match expected == Transport::ZeroCopy && !is_zero_copy {
+            true => Self::new(
+                "path",
+                false,
+                format!("{path}, though the driver should give zero-copy"),
+            ),
+            false => Self::new("path", path.is_fast(), path.to_string()),
+        }
+    }
+
+    /// The kernel carries a few datagrams, to learn and to check the neighbour.
+    pub(super) fn fast_share(all: &[Stats]) -> Self {
+        let sum = |of: fn(&Stats) -> u64| all.iter().map(of).sum::<u64>();
+        let fast = sum(|stats| stats.fast_received() + stats.fast_sent());
+        let kernel = sum(|stats| stats.kernel_received() + stats.kernel_sent());
+        let text = format!(
+            "{} datagrams through AF_XDP, {} through the kernel",
+            count(fast),
+            count(kernel)
+        );
+        Self::new("fast_share", fast > 0 && kernel <= fast / 100, text)
+    }
+
+    pub(super) fn round_trips(outcome: &Outcome, size: usize) -> Self {
+        let percentile = |percent| micros(outcome.round_trips.percentile(percent));
+        let faults = if outcome.is_clean() {
+            "none lost".into()
+        } else {
+            outcome.irregularities()
+        };
+        let text = format!(
+            "{size} B: {} round trips, {faults}; p50 {} µs, p99 {} µs",
+            count(outcome.transactions),
+            percentile(50.0),
+            percentile(99.0)
+        );
+        Self::new(
+            "udp_rr",
+            outcome.is_clean() && outcome.transactions > 0,
+            text,
+        )
+    }
+
+    /// Without a `max_loss`, in percent, the flood was sent as fast as possible.
+    pub(super) fn flood(measured: &Measured, max_loss: Option<f64>) -> Self {
+        let (seen, rate) = (
+            &measured.seen,
+            count(measured.received_rate().round() as u64),
+        );
+        let text = format!(
+            "{} B frames: {rate} received a second, {} of {} lost, {} duplicates",
+            measured.frame_size,
+            count(measured.lost()),
+            count(measured.sent),
+            count(seen.duplicates)
+        );
+        let is_within = max_loss.is_none_or(|most| measured.loss_percent() <= most);
+        let check = if max_loss.is_some() {
+            "paced_flood"
+        } else {
+            "full_flood"
+        };
+        Self::new(
+            check,
+            is_within && seen.received > 0 && seen.duplicates == 0,
+            text,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::flood::Seen;
+
+    #[test]
+    fn a_flood_fails_by_loss_silence_or_duplicates() {
+        let passes = |received, duplicates, max_loss| {
+            let seen = Seen {
+                received,
+                duplicates,
+                ..Seen::default()
+            };
+            let measured = Measured {
+                frame_size: 64,
+                sent: 1000,
+                elapsed: Duration::from_secs(1),
+                seen,
+            };
+            Check::flood(&measured, max_loss).passed
+        };
+        assert!(passes(1000, 0, Some(0.0)) && passes(999, 0, Some(0.2)) && passes(1, 0, None));
+        assert!(!passes(999, 0, Some(0.0)) && !passes(0, 0, None) && !passes(1000, 1, None));
+    }
+}
