@@ -90,7 +90,8 @@ fn an_ipv6_only_socket_stays_so() {
 
 #[test]
 fn a_socket_without_a_port_gets_one_by_sending() {
-    compare(|run| {
+    // With no port left a send fails with EAGAIN, which tokio takes for a reason to wait.
+    compare_blocking(|run| {
         run.a
             .sysctl("net.ipv4.ip_local_port_range", "40000 40000")
             .unwrap();

@@ -201,7 +201,7 @@ fn clones_share_datagrams_and_options_and_outlive_each_other() {
 /// Handlers belong to the process, so all that depends on them is in this one test.
 #[test]
 fn a_signal_interrupts_a_wait_unless_it_may_restart() {
-    compare(|run| {
+    compare_blocking(|run| {
         for wait in [Wait::Adaptive, Wait::Sleep] {
             let socket = bind_waiting(run, wait);
             for (timeout, restart, other_restarts) in [

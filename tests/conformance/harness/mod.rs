@@ -11,6 +11,7 @@
 //! silence: a frame counts as refused once markers that followed it on both paths have arrived.
 
 mod capture;
+mod driven;
 mod frame;
 mod kernel;
 mod link;
@@ -30,7 +31,7 @@ pub use link::Link;
 pub use nix::errno::Errno;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-pub use run::{Run, compare, compare_on, compare_on_veth, on_xudp_alone};
+pub use run::{Run, compare, compare_blocking, compare_on, compare_on_veth, on_xudp_alone};
 pub use socket::{Echo, Outgoing, Setting, Setup, Socket};
 pub use tested::{Received, Tested};
 pub use xudp::Counter::*;

@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 
-use xudp::{Builder, Flags, Message, Path, RecvMeta, Stats, UdpSocket};
+use xudp::{BatchError, Builder, Flags, Message, Path, RecvMeta, Stats, UdpSocket};
 use xudp_testbed::End;
 
 use super::socket::{Incoming, answers, methods_of_std};
@@ -24,11 +24,42 @@ pub fn builder(setup: &Setup) -> Builder {
     setup.interfaces.iter().fold(builder, Builder::interface)
 }
 
-fn message(outgoing: &Outgoing) -> Message<'_> {
+pub fn message(outgoing: &Outgoing) -> Message<'_> {
     let message = Message::new(&outgoing.payload).segment_size(outgoing.segment_size);
     let message = outgoing.to.map_or(message, |peer| message.to(peer));
     let message = outgoing.source.map_or(message, |ip| message.source(ip));
     outgoing.ecn.map_or(message, |ecn| message.ecn(ecn))
+}
+
+pub fn collect_batch(
+    count: usize,
+    room: usize,
+    receive: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
+) -> io::Result<Vec<Incoming>> {
+    let mut buffers = vec![vec![0; room]; count];
+    let mut slices: Vec<_> = buffers.iter_mut().map(|b| IoSliceMut::new(b)).collect();
+    let mut meta = vec![RecvMeta::default(); count];
+    let filled = receive(&mut slices, &mut meta)?;
+    let incoming = |(meta, buffer): (&RecvMeta, &Vec<u8>)| Incoming {
+        payload: Bytes(buffer[..meta.len()].to_vec()),
+        full_len: meta.full_len(),
+        truncated: meta.is_truncated(),
+        peer: meta.peer(),
+        local_ip: meta.local_ip(),
+        interface: meta.interface(),
+        traffic_class: meta.traffic_class(),
+    };
+    Ok(meta[..filled].iter().zip(&buffers).map(incoming).collect())
+}
+
+pub fn failures(outcome: Result<(), BatchError>) -> Vec<(usize, Option<i32>)> {
+    let Err(error) = outcome else {
+        return Vec::new();
+    };
+    let failures = error.failures().iter();
+    failures
+        .map(|(position, error)| (*position, error.raw_os_error()))
+        .collect()
 }
 
 impl Socket for UdpSocket {
@@ -43,31 +74,14 @@ impl Socket for UdpSocket {
     }
 
     fn recv_batch(&self, count: usize, room: usize) -> io::Result<Vec<Incoming>> {
-        let mut buffers = vec![vec![0; room]; count];
-        let mut slices: Vec<_> = buffers.iter_mut().map(|b| IoSliceMut::new(b)).collect();
-        let mut meta = vec![RecvMeta::default(); count];
-        let filled = Self::recv_batch(self, &mut slices, &mut meta)?;
-        let incoming = |(meta, buffer): (&RecvMeta, &Vec<u8>)| Incoming {
-            payload: Bytes(buffer[..meta.len()].to_vec()),
-            full_len: meta.full_len(),
-            truncated: meta.is_truncated(),
-            peer: meta.peer(),
-            local_ip: meta.local_ip(),
-            interface: meta.interface(),
-            traffic_class: meta.traffic_class(),
-        };
-        Ok(meta[..filled].iter().zip(&buffers).map(incoming).collect())
+        collect_batch(count, room, |buffers, meta| {
+            Self::recv_batch(self, buffers, meta)
+        })
     }
 
     fn send_batch(&self, messages: &[Outgoing]) -> Vec<(usize, Option<i32>)> {
         let messages: Vec<_> = messages.iter().map(message).collect();
-        let Err(error) = Self::send_batch(self, &messages) else {
-            return Vec::new();
-        };
-        let failures = error.failures().iter();
-        failures
-            .map(|(position, error)| (*position, error.raw_os_error()))
-            .collect()
+        failures(Self::send_batch(self, &messages))
     }
 
     fn echo(&self, how: Echo) -> io::Result<()> {

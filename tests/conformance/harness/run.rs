@@ -30,8 +30,17 @@ pub fn compare_on_veth(scenario: impl Fn(&Run) + Sync) {
 }
 
 pub fn compare_on(pair: PairBuilder, scenario: impl Fn(&Run) + Sync) {
+    compare_rivals(Kind::RIVALS, pair, scenario);
+}
+
+/// For scenarios about a blocked thread, which an asynchronous socket does not have.
+pub fn compare_blocking(scenario: impl Fn(&Run) + Sync) {
+    compare_rivals(&[(Kind::Std, Kind::Xudp)], Pair::builder(), scenario);
+}
+
+fn compare_rivals(rivals: &[(Kind, Kind)], pair: PairBuilder, scenario: impl Fn(&Run) + Sync) {
     require_privileges!();
-    for &(reference, candidate) in Kind::RIVALS {
+    for &(reference, candidate) in rivals {
         let expected = Run::perform(reference, pair.clone(), &scenario);
         let actual = Run::perform(candidate, pair.clone(), &scenario);
         assert!(!expected.is_empty(), "the scenario noted nothing");

@@ -8,6 +8,7 @@ use std::time::Duration;
 use xudp::{Ecn, Firewall, Flags, Mode, Path, Stats, Wait};
 use xudp_testbed::End;
 
+use super::driven::{Driven, Plain};
 use super::{Bytes, kernel, ours};
 
 /// A kind of socket.
@@ -15,27 +16,39 @@ use super::{Bytes, kernel, ours};
 pub enum Kind {
     Std,
     Xudp,
+    Tokio,
+    XudpTokio,
 }
 
 impl Kind {
     /// Each reference, with the kind that must behave like it.
-    pub const RIVALS: &[(Self, Self)] = &[(Self::Std, Self::Xudp)];
+    pub const RIVALS: &[(Self, Self)] = &[(Self::Std, Self::Xudp), (Self::Tokio, Self::XudpTokio)];
 
     pub fn is_xudp(self) -> bool {
-        self == Self::Xudp
+        matches!(self, Self::Xudp | Self::XudpTokio)
     }
 
     pub fn bind(self, address: SocketAddr, setup: &Setup) -> io::Result<Arc<dyn Socket>> {
         Ok(match self {
             Self::Std => Arc::new(kernel::bind(address, setup)?),
             Self::Xudp => Arc::new(ours::builder(setup).bind(address)?),
+            Self::Tokio => Driven::open(Plain::Std(kernel::bind(address, setup)?), false)?,
+            Self::XudpTokio => {
+                Driven::open(Plain::Xudp(ours::builder(setup).bind(address)?), false)?
+            }
         })
     }
 
     pub fn adopt(self, socket: UdpSocket, setup: &Setup) -> io::Result<Arc<dyn Socket>> {
+        let nonblocking = socket2::SockRef::from(&socket).nonblocking()?;
         Ok(match self {
             Self::Std => Arc::new(kernel::with_metadata(socket)?),
             Self::Xudp => Arc::new(ours::builder(setup).adopt(socket)?),
+            Self::Tokio => Driven::open(Plain::Std(kernel::with_metadata(socket)?), nonblocking)?,
+            Self::XudpTokio => Driven::open(
+                Plain::Xudp(ours::builder(setup).adopt(socket)?),
+                nonblocking,
+            )?,
         })
     }
 }
