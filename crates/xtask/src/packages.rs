@@ -27,6 +27,8 @@ pub const TESTBED: &[&str] = &["iproute2"];
 
 /// Programs that tests run.
 pub const TEST: &[&str] = &[
+    "bind9-dnsutils",
+    "dnsperf",
     "ethtool",
     "iptables",
     "iputils-ping",

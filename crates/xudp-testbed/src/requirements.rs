@@ -13,6 +13,7 @@ const NEEDED_CAPABILITIES: u64 = 1 << 12 | 1 << 13 | 1 << 21;
 /// Tools whose Debian package has another name.
 const PACKAGES: &[(&str, &str)] = &[
     ("bridge", "iproute2"),
+    ("dig", "bind9-dnsutils"),
     ("ip", "iproute2"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
