@@ -142,10 +142,15 @@ pub fn attach(name: &str, user: Option<u32>) -> io::Result<(Resident, bool)> {
     Ok((resident, is_new))
 }
 
-/// Takes the resident program off a NIC, and says whether there was one.
+/// Takes the resident program off a NIC, and says whether there was one. It first undoes the
+/// steering and polling that dead processes have left.
 pub fn detach(name: &str, force: bool) -> io::Result<bool> {
     check_administrator()?;
     let (link, mut found) = (find_nic(name)?, false);
+    let journal = nic::Journal::of(xudp_host::current_namespace_id()?, link.index);
+    for done in nic::clean_up(&Ethtool::open(&link.name)?, &journal)? {
+        log::info!("{}: {done}", link.name);
+    }
     // Processes that join a dispatcher at the same moment may each add one.
     loop {
         let occupant = Occupant::of(link.index).map_err(io::Error::other)?;
