@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::time::Instant;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::time::{ClockId, clock_gettime};
 use xudp::{Mode, UdpSocket};
 use xudp_testbed::Pair;
 use xudp_workspace::bench::{Limit, Report, interleave};
@@ -30,6 +31,11 @@ pub fn measure(report: &mut Report) -> io::Result<()> {
     let sender = bind(&pair.a, UdpSocket::builder(), (pair.a.v6, PORT))?;
     pair.a.run(|| sockets(report, &pair))?;
     peers(report, &sender)
+}
+
+/// The process's CPU time. By the wall clock, a busy machine slows long rounds more than short ones.
+fn cpu_seconds() -> io::Result<f64> {
+    Ok(Duration::from(clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID)?).as_secs_f64())
 }
 
 fn resident_kib() -> io::Result<f64> {
@@ -62,13 +68,13 @@ fn sockets(report: &mut Report, pair: &Pair) -> io::Result<()> {
     report.detail("KiB per socket, 1,000 and 10,000", kib.to_vec());
 
     let rounds = interleave(2, 5, |which| {
-        let start = Instant::now();
+        let start = cpu_seconds()?;
         drop(open(0..SOCKETS[which])?);
-        io::Result::Ok(start.elapsed().as_secs_f64() * 1e6 / SOCKETS[which] as f64)
+        io::Result::Ok((cpu_seconds()? - start) * 1e6 / SOCKETS[which] as f64)
     })?;
     let ratio = rounds.median_ratio(1, 0, |&time| time);
     report.target(
-        "time to bind and drop each, 10,000 against 1,000",
+        "CPU time to bind and drop each, 10,000 against 1,000",
         ratio,
         LIMIT,
         "×",
@@ -81,13 +87,13 @@ fn sockets(report: &mut Report, pair: &Pair) -> io::Result<()> {
 fn peers(report: &mut Report, sender: &UdpSocket) -> io::Result<()> {
     let mut newest = 0;
     let mut send_to_new_peers = |count| {
-        let start = Instant::now();
+        let start = cpu_seconds()?;
         for _ in 0..count {
             newest += 1;
             let peer = Ipv6Addr::from_bits(0x2001_0db8_8000 << 80 | newest << 24);
             sender.send_to(b"x", SocketAddr::from((peer, PORT)))?;
         }
-        io::Result::Ok(start.elapsed().as_secs_f64() * 1e9 / count as f64)
+        io::Result::Ok((cpu_seconds()? - start) * 1e9 / count as f64)
     };
     send_to_new_peers(PEERS[0])?;
     let before = resident_kib()?;
@@ -100,7 +106,7 @@ fn peers(report: &mut Report, sender: &UdpSocket) -> io::Result<()> {
     }
     let ratio = rounds.median_ratio(1, 0, |&time| time);
     report.target(
-        "time to send to each, 100,000 peers against 10,000",
+        "CPU time to send to each, 100,000 peers against 10,000",
         ratio,
         LIMIT,
         "×",
