@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::UdpSocket;
-use std::process::Command;
 
 use xudp_progs::{Hook, Redirect};
 use xudp_testbed::{End, PATIENCE, Pair, require_privileges, require_tool, wait_until};
@@ -164,73 +163,6 @@ fn another_program_is_never_replaced_or_removed() {
         assert!(run(&pair.a, "detach").contains("does not have"));
         assert_eq!((program_id(&pair.a), pins()), (other, 0));
         assert!(complaint(xudp_in(&pair.a, "attach xudp-none")).contains("no interface"));
-    });
-}
-
-/// Drops IPv4 UDP to port 7777.
-const FILTER: &str = r#"
-struct xdp_md { unsigned data, data_end, data_meta, ingress_ifindex, rx_queue_index, egress_ifindex; };
-__attribute__((section("xdp"))) int filter(struct xdp_md *ctx) {
-    unsigned char *frame = (void *)(long)ctx->data;
-    return frame + 38 <= (unsigned char *)(long)ctx->data_end && frame[36] == 30 && frame[37] == 97 ? 1 : 2;
-}
-__attribute__((section("license"))) char LICENSE[] = "Dual MIT/GPL";
-"#;
-
-#[test]
-#[ignore = "needs a kernel that allows libxdp's dispatcher, as the lab's do"]
-fn lab_xudp_runs_behind_a_filter_in_the_dispatcher() {
-    let scratch = Scratch::new("dispatcher");
-    fs::write(scratch.0.join("filter.c"), FILTER).unwrap();
-    let mut clang = Command::new("clang");
-    clang
-        .args("-target bpf -O2 -g -c filter.c".split(' '))
-        .current_dir(&scratch.0);
-    succeed(clang);
-    let filter = fs::read(scratch.0.join("filter.o")).unwrap();
-    with_bpffs(|| {
-        let pair = Pair::new().unwrap();
-        pair.a
-            .run(|| xudp_progs::join_dispatcher(&filter, pair.a.index, Hook::Native))
-            .unwrap();
-        pair.a.wait_until_ready().unwrap();
-        pair.b.wait_until_ready().unwrap();
-        let client = pair.b.run(|| UdpSocket::bind((pair.b.v4, 0))).unwrap();
-        let filtered = pair.a.run(|| UdpSocket::bind((pair.a.v4, 7777))).unwrap();
-        filtered.set_nonblocking(true).unwrap();
-        let assert_filters = |flags| {
-            let server = serve(&pair.a, 9000, flags);
-            client.send_to(b"drop", (pair.a.v4, 7777)).unwrap();
-            ask(&pair, 9000, 3);
-            assert!(filtered.recv(&mut [0; 8]).is_err());
-            received(server)[0]
-        };
-        // A bind joins by itself, and the next finds the resident program there.
-        assert_eq!(assert_filters(""), 3);
-        assert!(run(&pair.a, "attach").contains("already has the resident XDP program"));
-        assert_eq!(assert_filters(""), 3);
-        run(&pair.a, "detach");
-        assert!(run(&pair.a, "attach").contains("in libxdp's dispatcher"));
-
-        // The filter comes first, also for a socket on the fast path.
-        drop(filtered);
-        let server = serve(&pair.a, 7777, "");
-        client.send_to(b"drop", (pair.a.v4, 7777)).unwrap();
-        let kernel = pair.a.run(|| UdpSocket::bind((pair.a.v4, 7778))).unwrap();
-        kernel.set_read_timeout(Some(PATIENCE)).unwrap();
-        client.send_to(b"pass", (pair.a.v4, 7778)).unwrap();
-        kernel.recv(&mut [0; 8]).unwrap();
-        assert_eq!(server.totals()["requests"], 0);
-
-        run(&pair.a, "detach");
-        let occupant = pair
-            .a
-            .run(|| xudp_progs::Occupant::of(pair.a.index))
-            .unwrap();
-        assert!(
-            matches!(occupant, xudp_progs::Occupant::Dispatcher(_)),
-            "{occupant:?}"
-        );
     });
 }
 

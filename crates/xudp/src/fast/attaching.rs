@@ -4,7 +4,6 @@
 //! |---|---|
 //! | no program | is attached by `bpf_link`, and goes with the process |
 //! | xudp's resident program | becomes its tenant, for the queues that we bind |
-//! | libxdp's dispatcher | likewise, once the resident program has joined that |
 //! | any other | stays off: no program is ever replaced |
 
 use std::io;
@@ -53,14 +52,18 @@ pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
             "{name} has XDP program {id} of another process that uses xudp; to share the card, stop \
              that, run `xudp attach {word}`, and give each process its own XUDP_QUEUES"
         ),
+        Occupant::Dispatcher(_) => format!(
+            "{name} has XDP programs in libxdp's dispatcher, which xudp cannot join; use another \
+             NIC, or stop their owners and run `xdp-loader unload --all {word}`"
+        ),
         Occupant::OtherVersion(id) => return Err(other_version(link, id)),
         Occupant::Stranger {
             id,
             hook,
             name: Some(program),
         } => format!(
-            "{name} has XDP program {id} ({program}) attached; have its owner attach it through \
-             libxdp's dispatcher, or stop the owner and run `ip link set dev {word} {} off`",
+            "{name} has XDP program {id} ({program}) attached; stop its owner and \
+             run `ip link set dev {word} {} off`",
             if hook == Hook::Generic {
                 "xdpgeneric"
             } else {
@@ -91,7 +94,6 @@ pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
     let count = queues.as_slice().last().map_or(1, |last| last + 1);
     let program = match await_room(link)? {
         Occupant::Resident(resident) => Redirect::load_behind(resident, count),
-        Occupant::Dispatcher(hook) => Redirect::load_behind(join_dispatcher(link, hook)?, count),
         _ => Redirect::load(count),
     };
     program.map_err(unloadable)
@@ -112,18 +114,6 @@ pub(super) fn unloadable(error: xudp_progs::Error) -> Reason {
             ),
         ),
     }
-}
-
-pub(super) fn join_dispatcher(link: &Link, hook: Hook) -> Result<Resident, Reason> {
-    Resident::join(link.index, hook).map_err(|error| {
-        let text = format!(
-            "{} has other XDP programs, and xudp {error}; that needs root, the dispatcher's pins in \
-             {} (or LIBXDP_BPFFS), a dispatcher of version 2, and room among its ten programs",
-            link.name,
-            xudp_progs::bpffs().display()
-        );
-        Reason::new(Kind::InterfaceBusy, text)
-    })
 }
 
 /// A tenant has no attachment of its own.

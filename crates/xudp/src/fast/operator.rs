@@ -128,7 +128,6 @@ pub fn attach(name: &str, user: Option<u32>) -> io::Result<(Resident, bool)> {
     }
     let (mut resident, is_new) = match attaching::await_room(&link)? {
         Occupant::Resident(resident) => (resident, false),
-        Occupant::Dispatcher(hook) => (attaching::join_dispatcher(&link, hook)?, true),
         _ => {
             let attach =
                 || attaching::on_best_hook(&link, false, |hook| Resident::attach(link.index, hook));
