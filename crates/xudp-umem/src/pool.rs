@@ -283,9 +283,13 @@ impl Pool {
     /// Takes frames that the kernel has finished sending. Those of other pools go home.
     ///
     /// # Safety
-    /// Nobody else owns them, the kernel included.
+    /// They are frames of this arena that nobody else owns, the kernel included.
     #[inline]
     pub unsafe fn complete(&mut self, frames: impl Iterator<Item = u32>) {
+        if self.len == self.arena_len {
+            // Alone on its arena, a pool only ever sends its own frames.
+            return self.free.extend(frames);
+        }
         let mut chain: Option<(u32, u32)> = None;
         let mut foreign = 0;
         for index in frames {

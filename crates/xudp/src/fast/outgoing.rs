@@ -5,6 +5,7 @@ use xudp_umem::{Frame, Xsk};
 use xudp_wire::checksum::{self, Sum};
 use xudp_wire::{MIN_FRAME_LEN, Template};
 
+use super::table::MAX_FRAME;
 use crate::datagram::Buffer;
 use crate::envelope::Target;
 use crate::{Counter, Datagram, Message};
@@ -114,8 +115,7 @@ impl<const TIMED: bool> Run<'_, TIMED> {
 
     /// Sends on the leading datagrams that this socket received here and that go to `target`
     /// untouched, and returns how many. It is the common case of a batch, in a loop of its own.
-    #[inline(never)]
-    #[expect(clippy::if_same_then_else)]
+    #[inline(always)]
     fn pass_on(
         &mut self,
         batch: &mut [Datagram],
@@ -123,60 +123,22 @@ impl<const TIMED: bool> Run<'_, TIMED> {
         template: &Template,
         max_payload: usize,
     ) -> usize {
-        // The same call twice, so that IPv4 gets code with constant offsets.
-        if template.header_len() == IPV4_HEADER_LEN {
-            self.pass_on_each(batch, target, template, max_payload)
-        } else {
-            self.pass_on_each(batch, target, template, max_payload)
-        }
-    }
-
-    #[inline(always)]
-    fn pass_on_each(
-        &mut self,
-        batch: &mut [Datagram],
-        target: &Target,
-        template: &Template,
-        max_payload: usize,
-    ) -> usize {
+        let pass_on_each = match template.header_len() {
+            IPV4_HEADER_LEN => pass_on_each::<true>,
+            _ => pass_on_each::<false>,
+        };
         let room = (self.budget.min(self.xsk.send_capacity())).saturating_sub(self.xsk.sending());
-        let (template, slot, first_id) = (*template, u32::from(self.slot), self.ip_id);
-        let unpadded = MIN_FRAME_LEN.saturating_sub(template.header_len())..=max_payload;
-        let (xsk, mut count) = (&mut *self.xsk, 0u32);
         let most = batch.len().min(room as usize);
-        for datagram in &mut batch[..most] {
-            let (Buffer::Frame(frame), Some(sum)) = (&mut datagram.buffer, datagram.sum.get())
-            else {
-                break;
-            };
-            let len = frame.bytes().len();
-            if datagram.envelope.target != *target
-                || !unpadded.contains(&len)
-                || !xsk.can_transmit(frame)
-                || !xsk.is_home_of(frame)
-                || frame.headroom() < template.header_len()
-            {
-                break;
-            }
-            match frame.take_tag() {
-                Some(tag) if tag == slot => {}
-                other => {
-                    other.into_iter().for_each(|tag| frame.set_tag(tag));
-                    break;
-                }
-            }
-            count += 1;
-            if let Buffer::Frame(mut frame) =
-                std::mem::replace(&mut datagram.buffer, Buffer::Heap(Vec::new()))
-                // SAFETY: as in `transmit`.
-                && let Some(header) = unsafe { frame.expose_front(template.header_len()) }
-                && template.write(header, len, sum, first_id.wrapping_add(count as u16))
-            {
-                // There is room, and the frame is ours and not empty.
-                let _ = xsk.transmit(frame);
-            }
-        }
-        self.ip_id = first_id.wrapping_add(count as u16);
+        let count = pass_on_each(
+            self.xsk,
+            &mut batch[..most],
+            target,
+            template,
+            max_payload,
+            self.slot,
+            self.ip_id,
+        );
+        self.ip_id = self.ip_id.wrapping_add(count as u16);
         self.sent += count;
         self.released += count;
         count as usize
@@ -240,6 +202,56 @@ impl<const TIMED: bool> Run<'_, TIMED> {
         self.copied += 1;
         Ok(())
     }
+}
+
+/// The loop of [`Run::pass_on`]. In a function of its own the compiler knows that no frame overlaps
+/// the rings' state, and with `PLAIN_IPV4` that the headers' offsets are constant.
+#[inline(never)]
+fn pass_on_each<const PLAIN_IPV4: bool>(
+    xsk: &mut Xsk,
+    batch: &mut [Datagram],
+    target: &Target,
+    template: &Template,
+    max_payload: usize,
+    slot: u16,
+    last_id: u16,
+) -> u32 {
+    if PLAIN_IPV4 && template.header_len() != IPV4_HEADER_LEN {
+        return 0;
+    }
+    let (template, mut count) = (*template, 0);
+    let unpadded = MIN_FRAME_LEN.saturating_sub(template.header_len())..=max_payload.min(MAX_FRAME);
+    for datagram in batch {
+        let (Buffer::Frame(frame), Some(sum)) = (&mut datagram.buffer, datagram.sum.get()) else {
+            break;
+        };
+        let len = frame.bytes().len();
+        if datagram.envelope.target != *target
+            || !unpadded.contains(&len)
+            || !xsk.can_transmit(frame)
+            || !xsk.is_home_of(frame)
+            || frame.headroom() < template.header_len()
+        {
+            break;
+        }
+        match frame.take_tag() {
+            Some(tag) if tag == slot.into() => {}
+            other => {
+                other.into_iter().for_each(|tag| frame.set_tag(tag));
+                break;
+            }
+        }
+        count += 1;
+        if let Buffer::Frame(mut frame) = std::mem::replace(&mut datagram.buffer, Buffer::Heap(Vec::new()))
+            // SAFETY: as in `Run::transmit`.
+            && let Some(header) = unsafe { frame.expose_front(template.header_len()) }
+            && template.write(header, len, sum, last_id.wrapping_add(count as u16))
+        {
+            // The caller has made room, and the frame is ours and not empty.
+            let _ = xsk.transmit(frame);
+        }
+    }
+    count
 }
 
 /// The things that one call sends.
