@@ -197,7 +197,7 @@ const BURST: u8 = 128;
 fn burst(socket: &UdpSocket, to: &str, held: bool) {
     xudp::internals::hold_kicks(socket, held);
     (0..BURST).for_each(|serial| _ = socket.send_to(&[serial], to).unwrap());
-    assert_eq!(socket.stats().fast_sent(), BURST.into());
+    assert_eq!(socket.stats().fast_sent(), u64::from(BURST));
 }
 
 #[test]

@@ -144,7 +144,7 @@ fn a_closed_sockets_datagrams_reach_no_later_socket() {
     let peer = kernel(&pair.b);
     let mut kept = Vec::new();
     for round in 0..50u8 {
-        let socket = pair.a.run(|| fast().bind((pair.a.v4, 9000))).unwrap();
+        let socket = bind_again(fast(), &pair.a, 9000).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         (0..3).for_each(|_| _ = peer.send_to(&[round], address(&socket)).unwrap());
         let datagram = socket.recv_datagram().unwrap();

@@ -28,6 +28,16 @@ fn bind_with(builder: Builder, end: &End, ip: impl Into<IpAddr>) -> UdpSocket {
     socket
 }
 
+/// Binds a port that was just closed. Another test's child holds it between `fork` and `exec`.
+fn bind_again(builder: Builder, end: &End, port: u16) -> std::io::Result<UdpSocket> {
+    let mut outcome = Err(std::io::ErrorKind::AddrInUse.into());
+    xudp_testbed::wait_until("the port is free", || {
+        outcome = end.run(|| builder.bind((end.v4, port)));
+        !matches!(&outcome, Err(error) if error.kind() == std::io::ErrorKind::AddrInUse)
+    });
+    outcome
+}
+
 fn bind(end: &End) -> UdpSocket {
     bind_with(fast(), end, end.v4)
 }

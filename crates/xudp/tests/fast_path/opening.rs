@@ -53,15 +53,7 @@ fn an_interface_outlives_its_sockets_until_it_is_released() {
 fn a_failed_bind_leaves_nothing_behind() {
     require_privileges!();
     let pair = Pair::builder().veth().build().unwrap();
-    // Another test's child holds a copy of every socket until it executes its program.
-    let try_bind = |builder: Builder| {
-        let mut outcome = Err(ErrorKind::AddrInUse.into());
-        xudp_testbed::wait_until("the port is free", || {
-            outcome = pair.a.run(|| builder.bind((pair.a.v4, 9000)));
-            !matches!(&outcome, Err(error) if error.kind() == ErrorKind::AddrInUse)
-        });
-        outcome
-    };
+    let try_bind = |builder| bind_again(builder, &pair.a, 9000);
     let (kind, text) = refusal(try_bind(
         fast().interface(&pair.a.interface).interface("absent0"),
     ));
