@@ -17,12 +17,6 @@ struct {
 	__uint(value_size, sizeof(__u32));
 } xudp_tenants_1 SEC(".maps");
 
-/* In libxdp's dispatcher, run after filters: the default priority is 50. */
-struct {
-	__uint(priority, 90);
-	__uint(XDP_PASS, 1);
-} _xudp_resident SEC(".xdp_run_config");
-
 SEC("xdp")
 int xudp_resident(struct xdp_md *ctx)
 {

@@ -77,23 +77,6 @@ impl Program {
         let maps = self.map_ids.iter().copied().map(MapHandle::from_map_id);
         maps.flatten().find(|map| map.name() == name)
     }
-
-    /// The programs that replace functions of this one, as a dispatcher's members do.
-    pub fn extensions(&self) -> Vec<Self> {
-        let extension = |link_id| {
-            let link = open(sys::bpf_link_get_fd_by_id, link_id).ok()?;
-            // SAFETY: it is a link, and all pointers are null.
-            let info = unsafe { describe(link.as_fd(), sys::bpf_link_info::default()) }.ok()?;
-            // SAFETY: the union holds integers alone.
-            let target = unsafe { info.__bindgen_anon_1.tracing.target_obj_id };
-            let extends = info.type_ == sys::BPF_LINK_TYPE_TRACING && target == self.id;
-            extends.then(|| Self::by_id(info.prog_id).ok())?
-        };
-        let links = ids(sys::bpf_link_get_next_id);
-        let mut programs: Vec<Self> = links.filter_map(extension).collect();
-        programs.sort_by_key(|program| program.id);
-        programs
-    }
 }
 
 /// Every map of that name. There is none without CAP_SYS_ADMIN.

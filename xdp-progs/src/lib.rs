@@ -9,7 +9,6 @@
 //! and lets several share an interface. [`Occupant`] says which is the case.
 #![cfg(target_os = "linux")]
 
-mod dispatcher;
 mod inspect;
 mod kernel;
 mod layout;
@@ -20,7 +19,6 @@ mod tables;
 #[cfg(feature = "trace")]
 pub mod trace;
 
-pub use dispatcher::join_dispatcher;
 pub use kernel::XdpState;
 pub use layout::{
     Detour, Label, MAX_ADDRESSES, MAX_CHAIN, MAX_MEMBERSHIPS, MAX_SOCKETS, SocketEntry, SocketFlags,

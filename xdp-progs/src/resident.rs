@@ -8,7 +8,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::kernel::{self, Program, XdpState};
 use crate::redirect::{Aligned, failed, quieten_libbpf};
-use crate::{Error, Hook, dispatcher};
+use crate::{Error, Hook};
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/resident.o")));
 
@@ -22,11 +22,11 @@ const TRIAL: u32 = 1024;
 pub enum Occupant {
     /// There is none.
     Nobody,
-    /// xudp's resident program, alone or in a dispatcher.
+    /// xudp's resident program.
     Resident(Resident),
     /// The redirect program, with this id, of one process that uses xudp.
     Process(u32),
-    /// libxdp's dispatcher, without xudp's program.
+    /// libxdp's dispatcher, in which the kernel refuses the resident program's tail call.
     Dispatcher(Hook),
     /// A resident program whose table this version does not know.
     OtherVersion(u32),
@@ -49,12 +49,11 @@ impl Occupant {
         let Some((id, hook)) = state.program else {
             return Ok(Self::Nobody);
         };
-        let resident = |id, tenants, in_dispatcher| {
+        let resident = |tenants| {
             Self::Resident(Resident {
                 id,
                 interface,
                 hook,
-                in_dispatcher,
                 tenants,
             })
         };
@@ -62,7 +61,7 @@ impl Occupant {
             // The pin is the way in for a process that has only what AF_XDP needs.
             let pinned = MapHandle::from_pinned_path(pin_path(id));
             return Ok(match pinned {
-                Ok(tenants) if tenants.name() == TENANTS => resident(id, tenants, false),
+                Ok(tenants) if tenants.name() == TENANTS => resident(tenants),
                 Ok(_) => Self::OtherVersion(id),
                 Err(_) => Self::Stranger {
                     id,
@@ -71,17 +70,11 @@ impl Occupant {
                 },
             });
         };
-        let ours = |program: &Program, in_dispatcher| match program.map(TENANTS) {
-            Some(tenants) => resident(program.id, tenants, in_dispatcher),
-            None => Self::OtherVersion(program.id),
-        };
         Ok(match program.name.as_str() {
-            NAME => ours(&program, false),
-            dispatcher::NAME => {
-                let members = program.extensions();
-                let member = members.iter().find(|member| member.name == NAME);
-                member.map_or(Self::Dispatcher(hook), |member| ours(member, true))
-            }
+            NAME => program
+                .map(TENANTS)
+                .map_or(Self::OtherVersion(id), resident),
+            "xdp_dispatcher" => Self::Dispatcher(hook),
             crate::redirect::NAME => Self::Process(id),
             _ => Self::Stranger {
                 id,
@@ -98,7 +91,6 @@ pub struct Resident {
     id: u32,
     interface: u32,
     hook: Hook,
-    in_dispatcher: bool,
     tenants: MapHandle,
 }
 
@@ -109,12 +101,7 @@ impl fmt::Display for Resident {
             Hook::Native => "native",
             Hook::Generic => "generic",
         };
-        let place = if self.in_dispatcher {
-            ", in libxdp's dispatcher"
-        } else {
-            ""
-        };
-        write!(f, "resident XDP program {} ({hook}{place})", self.id)
+        write!(f, "resident XDP program {} ({hook})", self.id)
     }
 }
 
@@ -122,7 +109,7 @@ fn during(what: &'static str) -> impl Fn(io::Error) -> Error {
     move |cause| Error { what, cause }
 }
 
-/// Where bpffs is expected. The variable is libxdp's, which must find the same one.
+/// Where bpffs is expected. The variable is the one that libxdp and xdp-tools read.
 pub fn bpffs() -> PathBuf {
     env::var_os("LIBXDP_BPFFS").map_or("/sys/fs/bpf".into(), PathBuf::from)
 }
@@ -173,29 +160,12 @@ impl Resident {
             id: program.id,
             interface,
             hook,
-            in_dispatcher: false,
             tenants: MapHandle::try_from(&map).map_err(&unloadable)?,
         };
         resident.pin()?;
         kernel::swap(interface, hook, None, Some(program.fd.as_fd()))
             .inspect_err(|_| drop(fs::remove_file(resident.pin_path())))
             .map_err(during("attach the XDP program"))?;
-        Ok(resident)
-    }
-
-    /// Adds a new one to the interface's dispatcher.
-    pub fn join(interface: u32, hook: Hook) -> Result<Self, Error> {
-        let refused = during("join libxdp's dispatcher");
-        let id = dispatcher::join_dispatcher(&OBJECT.0, interface, hook).map_err(&refused)?;
-        let tenants = Program::by_id(id).map_err(&refused)?.map(TENANTS);
-        let mut resident = Self {
-            id,
-            interface,
-            hook,
-            in_dispatcher: true,
-            tenants: tenants.ok_or_else(|| refused(io::ErrorKind::NotFound.into()))?,
-        };
-        resident.pin()?;
         Ok(resident)
     }
 
@@ -218,9 +188,8 @@ impl Resident {
 
     /// Takes it off the interface, and leaves any other program there.
     pub fn detach(self) -> Result<(), Error> {
-        let detach = |program: Program| match self.in_dispatcher {
-            true => dispatcher::leave(program.fd.as_fd(), self.interface, self.hook),
-            false => kernel::swap(self.interface, self.hook, Some(program.fd.as_fd()), None),
+        let detach = |program: Program| {
+            kernel::swap(self.interface, self.hook, Some(program.fd.as_fd()), None)
         };
         let detached = Program::by_id(self.id).and_then(detach);
         detached.map_err(during("detach the resident XDP program"))?;
@@ -240,15 +209,9 @@ impl Resident {
         self.hook
     }
 
-    /// Whether it is one of several programs in libxdp's dispatcher.
-    pub fn in_dispatcher(&self) -> bool {
-        self.in_dispatcher
-    }
-
-    /// Whether an interface that shows this program id may still have it. A dispatcher's id changes
-    /// with its members.
+    /// Whether an interface that shows this program id still has it.
     pub fn is_behind(&self, attached: Option<u32>) -> bool {
-        attached.is_some_and(|id| id == self.id || self.in_dispatcher)
+        attached == Some(self.id)
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {

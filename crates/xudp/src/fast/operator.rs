@@ -145,30 +145,27 @@ pub fn attach(name: &str, user: Option<u32>) -> io::Result<(Resident, bool)> {
 /// steering and polling that dead processes have left.
 pub fn detach(name: &str, force: bool) -> io::Result<bool> {
     check_administrator()?;
-    let (link, mut found) = (find_nic(name)?, false);
+    let link = find_nic(name)?;
     let journal = nic::Journal::of(xudp_host::current_namespace_id()?, link.index);
     for done in nic::clean_up(&Ethtool::open(&link.name)?, &journal)? {
         log::info!("{}: {done}", link.name);
     }
-    // Processes that join a dispatcher at the same moment may each add one.
-    loop {
-        let occupant = Occupant::of(link.index).map_err(io::Error::other)?;
-        let owners = occupant.owners();
-        let resident = match occupant {
-            Occupant::Resident(resident) => resident,
-            Occupant::OtherVersion(id) => return Err(attaching::other_version(&link, id).into()),
-            _ => return Ok(found),
-        };
-        if let Some(owner) = owners.first().filter(|_| !force) {
-            let text = format!(
-                "process {} ({}) uses {}; stop it, or add --force to send its sockets through the kernel",
-                owner.pid,
-                owner.command.escape_debug(),
-                link.name
-            );
-            return Err(Reason::new(Kind::InterfaceBusy, text).into());
-        }
-        keeping_settings(&link, || resident.detach())?.map_err(io::Error::other)?;
-        found = true;
+    let occupant = Occupant::of(link.index).map_err(io::Error::other)?;
+    let owners = occupant.owners();
+    let resident = match occupant {
+        Occupant::Resident(resident) => resident,
+        Occupant::OtherVersion(id) => return Err(attaching::other_version(&link, id).into()),
+        _ => return Ok(false),
+    };
+    if let Some(owner) = owners.first().filter(|_| !force) {
+        let text = format!(
+            "process {} ({}) uses {}; stop it, or add --force to send its sockets through the kernel",
+            owner.pid,
+            owner.command.escape_debug(),
+            link.name
+        );
+        return Err(Reason::new(Kind::InterfaceBusy, text).into());
     }
+    keeping_settings(&link, || resident.detach())?.map_err(io::Error::other)?;
+    Ok(true)
 }
