@@ -20,7 +20,7 @@ use xudp_testbed::Pair;
 use xudp_workspace::bench::{self, Limit, Report, Rounds};
 use xudp_workspace::floor::{FloorSocket, Tuning};
 
-const ROUNDS: usize = 48;
+const ROUNDS: usize = 120;
 const ROUND: Duration = Duration::from_millis(20);
 const WARMUP: Duration = Duration::from_millis(3);
 

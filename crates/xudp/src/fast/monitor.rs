@@ -5,17 +5,15 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::time::{ClockId, clock_gettime};
 
 use super::network::Network;
 use super::process;
 
 /// How often it looks at what raises no event. Changes are promised to act within 100 ms.
 const TICK: Duration = Duration::from_millis(40);
-/// How often it reads route exceptions and sysctls unprompted: as soon and as late as that.
-const TICKS_PER_RECHECK: [u64; 2] = [2, 25];
-/// The CPU time per tick that this may take. With large routing tables it is therefore done less often.
-const RECHECK_SHARE: Duration = Duration::from_micros(400);
+/// How often it reads route exceptions and sysctls unprompted. That takes some 200 µs, which a
+/// spinning thread on the same CPU feels in its tail; every other tick would double the idle load.
+const TICKS_PER_RECHECK: u64 = 25;
 /// How long a redirected frame may take to reach its ring before it counts as lost. It takes
 /// microseconds, but a hypervisor may stop a CPU in between.
 const TICKS_PER_AUDIT: u64 = 10;
@@ -27,7 +25,7 @@ pub(super) fn start(network: Weak<Network>) -> io::Result<()> {
             next_tick: Instant::now() + TICK,
             ticks: 0,
             route_errors: 0,
-            recheck_at: 0,
+            recheck_again: false,
         };
         while let Some(network) = network.upgrade() {
             monitor.turn(&network);
@@ -36,16 +34,11 @@ pub(super) fn start(network: Weak<Network>) -> io::Result<()> {
     .map(drop)
 }
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
-}
-
 struct Monitor {
     next_tick: Instant,
     ticks: u64,
     route_errors: u64,
-    /// The tick of the next recheck.
-    recheck_at: u64,
+    recheck_again: bool,
 }
 
 impl Monitor {
@@ -73,21 +66,11 @@ impl Monitor {
             .map(|device| device.route_errors())
             .fold(0, u64::wrapping_add);
         let saw_error = std::mem::replace(&mut self.route_errors, route_errors) != route_errors;
-        let outcome = if saw_error || self.ticks >= self.recheck_at {
-            let (before, outcome) = (cpu_time(), network.host.recheck());
-            let ticks =
-                (cpu_time().saturating_sub(before).as_nanos() / RECHECK_SHARE.as_nanos()) as u64;
-            let [soonest, latest] = TICKS_PER_RECHECK;
-            // XDP counts a message before the kernel has acted on it, hence the second look.
-            self.recheck_at = self.ticks
-                + if saw_error {
-                    1
-                } else {
-                    ticks.clamp(soonest, latest)
-                };
-            outcome
-        } else {
-            network.host.recheck_firewall()
+        // XDP counts a message before the kernel has acted on it, hence the second look.
+        let due = std::mem::replace(&mut self.recheck_again, saw_error) || saw_error;
+        let outcome = match due || self.ticks.is_multiple_of(TICKS_PER_RECHECK) {
+            true => network.host.recheck(),
+            false => network.host.recheck_firewall(),
         };
         if let Err(error) = outcome {
             log::debug!("cannot recheck the network's state for now: {error}");
