@@ -30,6 +30,10 @@ const MUTANTS: [[&str; 5]; 8] = [
 ];
 
 fn main() {
+    // `cargo package` builds this crate away from the sources, and without its tests.
+    if !fs::exists(SOURCES[0].1).unwrap() {
+        return;
+    }
     let mut code = variant("intact", None);
     let mut table = String::new();
     for [name, model, source, from, to] in MUTANTS {

@@ -14,12 +14,11 @@ use crate::process::{Checked, announce};
 /// Uses the last commit, as the git forms cannot see anything newer.
 pub fn run() -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, &["git"]])?;
-    step(&mut cargo::command(&[
-        "package",
-        "--workspace",
-        "--locked",
-        "--allow-dirty",
-    ]))?;
+    let unpublished =
+        ["xtask", "xudp-models", "xudp-workspace"].map(|name| format!("--exclude={name}"));
+    step(
+        cargo::command(&["package", "--workspace", "--locked", "--allow-dirty"]).args(unpublished),
+    )?;
 
     let folder = env::temp_dir().join(format!("xudp-package-{}", std::process::id()));
     fs::create_dir(&folder)?;
