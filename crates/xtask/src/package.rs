@@ -75,8 +75,8 @@ fn add_and_install(folder: &Path) -> Result<()> {
     step(demo.args(["rr", "--demo", "--mode", "required", "--duration", "1"]))?;
 
     // Both ends of a veth pair in a namespace that ends with the shell.
-    const ON_A_VETH: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link add a type veth peer name b; ip link set lo up
-        ip address add 192.0.2.1/24 dev a; ip link set a up; ip link set b up; XUDP_MODE=required exec "$0" 192.0.2.1:9000"#;
+    const ON_A_VETH: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link add veth0 type veth peer name veth1; ip link set lo up
+        ip address add 192.0.2.1/24 dev veth0; ip link set veth0 up; ip link set veth1 up; XUDP_MODE=required exec "$0" 192.0.2.1:9000"#;
     let mut added = root_command("unshare")?;
     let said = added
         .args(["--net", "sh", "-ec", ON_A_VETH])
