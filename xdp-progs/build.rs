@@ -13,7 +13,7 @@ fn main() {
         return;
     }
     let trace = env::var_os("CARGO_FEATURE_TRACE").map(|_| "trace");
-    if let Err(problem) = ["redirect", "resident"]
+    if let Err(problem) = ["redirect", "redirect_veth", "resident"]
         .into_iter()
         .chain(trace)
         .try_for_each(compile)

@@ -90,33 +90,6 @@ fn exclusive_multicast_starves_kernel_subscribers() {
 }
 
 #[test]
-fn a_vlan_tag_that_a_veth_carries_beside_the_frame_goes_unseen() {
-    xudp_testbed::require_tool!("ethtool");
-    compare_on_veth(|run| {
-        // A bridge takes the tag out of the frame, and leaves it to the veth to put it back.
-        let feeder = Pair::between(&run.b, &xudp_testbed::Namespace::new().unwrap(), 1).unwrap();
-        run.b
-            .ip("link add bridge0 up type bridge mcast_snooping 0")
-            .unwrap();
-        for port in [&run.b, &feeder.a] {
-            run.b
-                .ip(format!("link set {} master bridge0", port.interface))
-                .unwrap();
-        }
-        let feeder = Link::new(feeder);
-        let plain = run.frame(V4).with(|frame| frame.from_mac = feeder.b.mac);
-        let tagged = [plain.with(|frame| frame.tags = vec![(0x8100, 7)]).bytes()];
-        let socket = run.socket(V4).over(&feeder).marked_by(&plain);
-        assert_eq!(socket.sift(&tagged).len(), usize::from(run.is_xudp()));
-
-        run.b
-            .tool("ethtool", format!("-K {} txvlan off", run.b.interface))
-            .unwrap();
-        assert_eq!(run.note(socket.sift(&tagged)), []);
-    });
-}
-
-#[test]
 fn an_adopted_sockets_own_ipv6_mtu_cannot_be_read() {
     compare(|run| {
         let socket = std::net::UdpSocket::bind(run.ours(V6)).unwrap();

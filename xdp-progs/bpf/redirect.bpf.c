@@ -279,6 +279,20 @@ __noinline int xudp_matches(const struct socket *socket, const struct datagram *
 	return socket && datagram && matches(socket, datagram);
 }
 
+#ifdef ASKS_FOR_TAGS
+extern int bpf_xdp_metadata_rx_vlan_tag(const struct xdp_md *ctx, __be16 *protocol, __u16 *control) __ksym;
+
+static __always_inline bool has_tag_beside(const struct xdp_md *ctx)
+{
+	__be16 protocol = 0;
+	__u16 control = 0;
+
+	return bpf_xdp_metadata_rx_vlan_tag(ctx, &protocol, &control) == 0;
+}
+#else
+#define has_tag_beside(ctx) false
+#endif
+
 static __always_inline int detour(struct interface *interface, __u32 slot, enum detour reason)
 {
 	__sync_fetch_and_add(&interface->detours[slot][reason], 1);
@@ -355,7 +369,7 @@ int xudp_redirect(struct xdp_md *ctx)
 
 	__u32 flags = socket->flags;
 
-	if (flags & PAUSED || !source_is_sound(interface, &datagram))
+	if (flags & PAUSED || has_tag_beside(ctx) || !source_is_sound(interface, &datagram))
 		return XDP_PASS;
 	if (datagram.to_group) {
 		if (!(flags & TAKES_GROUPS) || !is_member(slot, &datagram))

@@ -19,6 +19,10 @@ pub(crate) struct Aligned<T: ?Sized>(pub T);
 pub(crate) const NAME: &str = "xudp_redirect";
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/redirect.o")));
+static VETH_OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(
+    env!("OUT_DIR"),
+    "/redirect_veth.o"
+)));
 
 /// What failed, and why.
 #[derive(Debug, thiserror::Error)]
@@ -120,6 +124,8 @@ pub struct Redirect {
     tables: Tables,
     nameplate: Option<Nameplate>,
     resident: Option<Resident>,
+    /// The number of queues, if the program is tied to a native hook.
+    tied_queues: Option<u32>,
     known_addresses: HashMap<Ipv6Addr, AddressKind>,
     known_sources: Vec<(u16, Prefix)>,
 }
@@ -138,17 +144,22 @@ pub(crate) fn quieten_libbpf() {
     });
 }
 
-fn load_object(queue_count: u32, takes_fragments: bool) -> Result<Object, libbpf_rs::Error> {
-    let mut object = ObjectBuilder::default().open_memory(&OBJECT.0)?;
+fn load_object(
+    queue_count: u32,
+    takes_fragments: bool,
+    veth: Option<u32>,
+) -> Result<Object, libbpf_rs::Error> {
+    let bytes = if veth.is_some() { VETH_OBJECT } else { OBJECT };
+    let mut object = ObjectBuilder::default().open_memory(&bytes.0)?;
     for mut map in object.maps_mut() {
         if map.name() == "xudp_queues" || map.name() == "xudp_xsks" {
             map.set_max_entries(queue_count)?;
         }
     }
-    if takes_fragments {
-        object
-            .progs_mut()
-            .for_each(|mut program| program.set_flags(libbpf_sys::BPF_F_XDP_HAS_FRAGS));
+    for mut program in object.progs_mut() {
+        let fragments = u32::from(takes_fragments) * libbpf_sys::BPF_F_XDP_HAS_FRAGS;
+        program.set_flags(fragments | veth.map_or(0, |_| libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY));
+        program.set_ifindex(veth.unwrap_or(0));
     }
     object.load()
 }
@@ -159,14 +170,20 @@ impl Redirect {
     pub fn load(queue_count: u32) -> Result<Self, Error> {
         // Only a program that tolerates multi-buffer frames can be attached natively at a large MTU.
         // Kernels before 5.18 do not know the flag.
-        Self::load_as(queue_count, true).or_else(|_| Self::load_as(queue_count, false))
+        Self::load_as(queue_count, true, None).or_else(|_| Self::load_as(queue_count, false, None))
+    }
+
+    /// Like [`load`](Self::load), for one veth of the calling thread's namespace. Where the kernel
+    /// allows it, the program then sees the VLAN tags that the peer carries beside its frames.
+    pub fn load_for_veth(queue_count: u32, interface: u32) -> Result<Self, Error> {
+        Self::load_as(queue_count, true, Some(interface)).or_else(|_| Self::load(queue_count))
     }
 
     /// Loads the program as a tenant of the resident one. It is not to be attached: it gets each
     /// queue's frames from [`set_xsk`](Self::set_xsk) on.
     pub fn load_behind(resident: Resident, queue_count: u32) -> Result<Self, Error> {
         let load = |takes_fragments| {
-            let this = Self::load_as(queue_count, takes_fragments)?;
+            let this = Self::load_as(queue_count, takes_fragments, None)?;
             let trial = resident.try_out(this.program.as_fd());
             trial.map_err(failed("add to the resident XDP program"))?;
             Ok::<_, Error>(this)
@@ -178,10 +195,10 @@ impl Redirect {
         Ok(this)
     }
 
-    fn load_as(queue_count: u32, takes_fragments: bool) -> Result<Self, Error> {
+    fn load_as(queue_count: u32, takes_fragments: bool, veth: Option<u32>) -> Result<Self, Error> {
         quieten_libbpf();
         let unloadable = failed("load the XDP program");
-        let object = load_object(queue_count, takes_fragments).map_err(&unloadable)?;
+        let object = load_object(queue_count, takes_fragments, veth).map_err(&unloadable)?;
         let broken = |cause| Error {
             what: "set up the XDP program",
             cause,
@@ -216,6 +233,7 @@ impl Redirect {
                 .map_err(broken)?,
             nameplate: Nameplate::new(program.as_fd()),
             resident: None,
+            tied_queues: veth.map(|_| queue_count),
             known_addresses: HashMap::new(),
             known_sources: Vec::new(),
         })
@@ -242,7 +260,11 @@ impl Redirect {
     }
 
     /// Attaches by `bpf_link`, which never replaces another program. libbpf-rs cannot choose the hook.
-    pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Error> {
+    /// Tell the program nothing before this, as it may have to be loaded anew.
+    pub fn attach(&mut self, interface: u32, hook: Hook) -> Result<Attachment, Error> {
+        if let (Hook::Generic, Some(queue_count)) = (hook, self.tied_queues) {
+            *self = Self::load(queue_count)?;
+        }
         self.tables.set_flag(CONCURRENT, hook == Hook::Generic);
         let options = libbpf_sys::bpf_link_create_opts {
             sz: size_of::<libbpf_sys::bpf_link_create_opts>() as _,

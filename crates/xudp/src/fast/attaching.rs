@@ -94,6 +94,7 @@ pub(super) fn load(link: &Link, queues: &Queues) -> Result<Redirect, Reason> {
     let count = queues.as_slice().last().map_or(1, |last| last + 1);
     let program = match await_room(link)? {
         Occupant::Resident(resident) => Redirect::load_behind(resident, count),
+        _ if link.kind.as_deref() == Some("veth") => Redirect::load_for_veth(count, link.index),
         _ => Redirect::load(count),
     };
     program.map_err(unloadable)
@@ -118,7 +119,7 @@ pub(super) fn unloadable(error: xudp_progs::Error) -> Reason {
 
 /// A tenant has no attachment of its own.
 pub(super) fn attach(
-    program: &Redirect,
+    program: &mut Redirect,
     link: &Link,
     zero_copy: bool,
 ) -> Result<(Option<Attachment>, Hook), Reason> {
@@ -140,7 +141,7 @@ pub(super) fn attach(
 pub(super) fn on_best_hook<T>(
     link: &Link,
     zero_copy: bool,
-    attach: impl Fn(Hook) -> Result<T, xudp_progs::Error>,
+    mut attach: impl FnMut(Hook) -> Result<T, xudp_progs::Error>,
 ) -> Result<(T, Hook), Reason> {
     let name = &link.name;
     let reason = |error: xudp_progs::Error| match () {

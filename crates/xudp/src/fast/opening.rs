@@ -137,14 +137,22 @@ impl Network {
         // A link that is down may be on its way back from the last process's detach.
         let bounces = Driver::of(link).is_none_or(|driver| driver.attach_restarts)
             && (link.carrier || link.has_had_carrier);
+        let program = std::cell::RefCell::new(program);
         let (tenancy, (xsks, hook)) = nic::set_up(
             card,
             Journal::of(self.id(), link.index),
-            || attach(&program, link, request.zero_copy),
+            || attach(&mut program.borrow_mut(), link, request.zero_copy),
             || !bounces || self.link_is_back(link.index),
             |&(_, hook)| {
-                bind(&program, link, queues, memory, hook, request.zero_copy)
-                    .map(|xsks| (xsks, hook))
+                bind(
+                    &program.borrow(),
+                    link,
+                    queues,
+                    memory,
+                    hook,
+                    request.zero_copy,
+                )
+                .map(|xsks| (xsks, hook))
             },
         )
         .map_err(|reason| match (reason.kind(), refusal(link)) {
@@ -163,7 +171,7 @@ impl Network {
             notes.extend(refusal(link));
         }
         let parts = Parts {
-            program,
+            program: program.into_inner(),
             tenancy,
             hook,
             xsks,
