@@ -73,6 +73,16 @@ impl Archive {
         ))
     }
 
+    /// The same archive's packages that are not free by its rules.
+    pub fn non_free(self) -> Self {
+        let components = if self.keyring == DEBIAN_KEYRING {
+            "non-free"
+        } else {
+            "multiverse"
+        };
+        Self { components, ..self }
+    }
+
     /// Debian's archive, from which the guest's kernels come.
     pub fn debian() -> Result<Self> {
         let archive = match env::var("XUDP_LAB_MIRROR") {

@@ -7,6 +7,8 @@ pub struct Boot {
     /// Selects it: `cargo xtask lab NAME`.
     pub name: &'static str,
     pub machine: Machine,
+    /// For a boot that is too long to be a usual one: the number of guests that share its tests.
+    pub shards: Option<usize>,
     pub tests: &'static [Tests],
 }
 
@@ -18,6 +20,7 @@ pub struct Tests {
     pub filters: &'static [&'static str],
 }
 
+/// The longest come first, as several run at once.
 pub const BOOTS: &[Boot] = &[
     Boot {
         name: "igb",
@@ -25,6 +28,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Igb,
         },
+        shards: None,
         tests: &[
             Tests {
                 target: "testbed",
@@ -44,6 +48,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Igb,
         },
+        shards: None,
         tests: &[
             Tests {
                 target: "conformance",
@@ -66,11 +71,24 @@ pub const BOOTS: &[Boot] = &[
         ],
     },
     Boot {
+        name: "conformance-all",
+        machine: Machine {
+            kernel: Kernel::New,
+            nic: Nic::Igb,
+        },
+        shards: Some(9),
+        tests: &[Tests {
+            target: "conformance",
+            filters: &[],
+        }],
+    },
+    Boot {
         name: "faults",
         machine: Machine {
             kernel: Kernel::New,
             nic: Nic::Igb,
         },
+        shards: None,
         tests: &[Tests {
             target: "faults",
             filters: &[
@@ -87,6 +105,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Igb,
         },
+        shards: None,
         tests: &[
             Tests {
                 target: "command",
@@ -104,6 +123,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Virtio,
         },
+        shards: None,
         tests: &[
             Tests {
                 target: "testbed",
@@ -121,6 +141,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Virtio,
         },
+        shards: None,
         tests: &[Tests {
             target: "profile",
             filters: &["kernel::", "--include-ignored"],
@@ -132,6 +153,7 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::Old,
             nic: Nic::Igb,
         },
+        shards: None,
         tests: &[
             Tests {
                 target: "testbed",

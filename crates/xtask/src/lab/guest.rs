@@ -2,11 +2,13 @@
 
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, fs, process, thread};
+use std::{env, fmt, fs, process, thread};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -117,8 +119,8 @@ impl Guest {
         })
     }
 
-    /// Boots, runs `job` with its output on ours, and returns its exit code.
-    pub fn run(&self, job: &Job, limit: Duration) -> Result<u8> {
+    /// Boots, runs `job`, and returns its exit code. Its lines go to our output, after `prefix`.
+    pub fn run(&self, job: &Job, prefix: &str, limit: Duration) -> Result<u8> {
         let folder = guest_folder()?;
         let fragments = [
             ("settings", &self.settings(limit)[..]),
@@ -130,7 +132,7 @@ impl Guest {
         )?;
 
         let qemu = self.command(&folder)?.spawn().context("starting QEMU")?;
-        let outcome = follow(qemu, limit);
+        let outcome = follow(qemu, prefix.to_owned(), limit);
 
         // When all went well, only a kernel warning's stack trace makes the console worth reading.
         let read = |name| {
@@ -192,7 +194,12 @@ impl Guest {
 /// Makes a folder for this run's files, and removes those of runs that were cut short.
 fn guest_folder() -> Result<PathBuf> {
     let guests = parts::cache()?.join("guests");
-    let own = guests.join(process::id().to_string());
+    static BOOTED: AtomicU32 = AtomicU32::new(0);
+    let own = guests.join(format!(
+        "{}/{}",
+        process::id(),
+        BOOTED.fetch_add(1, Relaxed)
+    ));
     fs::create_dir_all(&own)?;
     for entry in fs::read_dir(guests)?.flatten() {
         if !Path::new("/proc").join(entry.file_name()).exists() {
@@ -232,17 +239,34 @@ fn hardware(nic: Nic) -> String {
     options
 }
 
+/// QEMU itself died, which says nothing about the job. A panic of the guest is not this.
+#[derive(Debug)]
+pub struct EmulatorCrashed;
+
+impl fmt::Display for EmulatorCrashed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("QEMU crashed")
+    }
+}
+
+impl std::error::Error for EmulatorCrashed {}
+
 /// Relays the guest's output until the job ends or `limit` passes, and then ends QEMU.
-fn follow(mut qemu: Child, limit: Duration) -> Result<u8> {
+fn follow(mut qemu: Child, prefix: String, limit: Duration) -> Result<u8> {
+    const SIGKILL: i32 = 9;
     let output = BufReader::new(qemu.stdout.take().expect("the output is piped"));
     let (sender, receiver) = mpsc::channel();
-    let relay = thread::spawn(move || sender.send(relay(output, io::stdout())));
+    let relay = thread::spawn(move || sender.send(relay(output, &prefix, io::stdout())));
     let outcome = receiver.recv_timeout(limit);
     qemu.kill()?;
-    qemu.wait()?;
+    let crashed = qemu
+        .wait()?
+        .signal()
+        .is_some_and(|signal| signal != SIGKILL);
     let _ = relay.join();
     match outcome {
         Ok(Ok(Some(code))) => Ok(code),
+        _ if crashed => Err(EmulatorCrashed.into()),
         Ok(Err(error)) => Err(error).context("relaying the guest's output"),
         Ok(Ok(None)) | Err(RecvTimeoutError::Disconnected) => {
             Err(anyhow!("the guest stopped before its job ended"))
@@ -255,13 +279,17 @@ fn follow(mut qemu: Child, limit: Duration) -> Result<u8> {
 }
 
 /// Copies all that comes before the end mark, and returns the exit code after it.
-fn relay(mut from: impl BufRead, mut to: impl Write) -> io::Result<Option<u8>> {
+fn relay(mut from: impl BufRead, prefix: &str, mut to: impl Write) -> io::Result<Option<u8>> {
     let mut line = Vec::new();
     while from.read_until(b'\n', &mut line)? > 0 {
         let mark = line
             .windows(END_MARK.len())
             .position(|window| window == END_MARK.as_bytes());
-        to.write_all(&line[..mark.unwrap_or(line.len())])?;
+        let text = &line[..mark.unwrap_or(line.len())];
+        if !text.is_empty() {
+            // In one piece, as other guests write there too.
+            to.write_all(&[prefix.as_bytes(), text].concat())?;
+        }
         to.flush()?;
         if let Some(mark) = mark {
             return Ok(String::from_utf8_lossy(&line[mark + END_MARK.len()..])
@@ -296,8 +324,11 @@ mod tests {
     fn only_the_end_mark_gives_an_exit_code() {
         let mut shown = Vec::new();
         let output = format!("one\nno newline{END_MARK}3\n");
-        assert_eq!(relay(output.as_bytes(), &mut shown).unwrap(), Some(3));
-        assert_eq!(shown, b"one\nno newline");
-        assert_eq!(relay(&b"cut short\n"[..], io::sink()).unwrap(), None);
+        assert_eq!(
+            relay(output.as_bytes(), "a: ", &mut shown).unwrap(),
+            Some(3)
+        );
+        assert_eq!(shown, b"a: one\na: no newline");
+        assert_eq!(relay(&b"cut short\n"[..], "", io::sink()).unwrap(), None);
     }
 }

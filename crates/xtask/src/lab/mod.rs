@@ -20,9 +20,10 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::packages;
 use crate::process::announce;
 use guest::{Guest, Job};
+pub use parts::netperf;
 
 /// How long a guest may run. It only ends a hang, so it is far above any real run.
-const DEFAULT_LIMIT: Duration = Duration::from_secs(600);
+const DEFAULT_LIMIT: Duration = Duration::from_secs(1200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kernel {
@@ -46,7 +47,7 @@ struct Machine {
 
 #[derive(Debug, PartialEq)]
 enum Work {
-    /// The boots of these names, or all.
+    /// The boots of these names, or the usual ones.
     Table(Vec<String>),
     Program(Machine, Vec<OsString>),
 }
@@ -71,7 +72,7 @@ pub fn run(arguments: &[OsString]) -> Result<ExitCode> {
         Work::Program(machine, command_line) => {
             let mut job = Job::new();
             job.add(&std::env::current_dir()?, &command_line);
-            Ok(Guest::prepare(machine)?.run(&job, limit)?.into())
+            Ok(Guest::prepare(machine)?.run(&job, "", limit)?.into())
         }
     }
 }

@@ -1,11 +1,11 @@
-//! QEMU, busybox and the kernels, unpacked once into the user's cache folder.
+//! QEMU, busybox, the kernels and netperf, unpacked once into the user's cache folder.
 
 use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Kernel;
 use super::apt::{Apt, Archive};
@@ -77,6 +77,19 @@ pub fn busybox() -> Result<PathBuf> {
             .unpack(&["busybox-static".into()], tree)
     })?;
     Ok(tree.join("bin/busybox"))
+}
+
+/// A folder with netperf, which the system's sources seldom offer.
+pub fn netperf() -> Result<PathBuf> {
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "only x86-64 packages are fetched"
+    );
+    let (archive, release) = Archive::of_this_system()?;
+    let tree = cached(&format!("netperf-{release}"), |scratch, tree| {
+        Apt::new(scratch, &archive.non_free(), &[&release])?.unpack(&["netperf".into()], tree)
+    })?;
+    Ok(tree.join("usr/bin"))
 }
 
 /// An unpacked kernel.

@@ -3,6 +3,8 @@
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -10,7 +12,7 @@ use serde_json::Value;
 
 use super::apt::DownloadFailed;
 use super::boots::{BOOTS, Boot};
-use super::guest::{Guest, Job};
+use super::guest::{EmulatorCrashed, Guest, Job};
 use crate::process::{Checked, announce};
 use crate::{cargo, packages};
 
@@ -22,44 +24,91 @@ struct TestProgram {
     folder: PathBuf,
 }
 
-/// Runs the boots `names`, or all of them. A failed download is the error only if no test failed.
+/// One boot of a guest.
+struct Session {
+    name: String,
+    guest: Guest,
+    job: Job,
+}
+
+/// Runs the boots `names`, or the usual ones. A failed download is the error only if no test failed.
 pub fn run(names: &[String], limit: Duration) -> Result<()> {
     let programs = build_tests()?;
-    let boots = BOOTS
-        .iter()
-        .filter(|boot| names.is_empty() || names.iter().any(|name| name == boot.name));
-    let jobs = boots
-        .map(|boot| Ok((boot, job(boot, &programs)?)))
-        .collect::<Result<Vec<_>>>()?;
-
-    let mut failed = Vec::new();
-    let mut skipped = Ok(());
-    for (boot, job) in jobs {
-        let guest = match Guest::prepare(boot.machine) {
-            Err(error) if error.is::<DownloadFailed>() => {
-                announce(format!("lab boot `{}` SKIPPED", boot.name));
-                skipped = Err(error);
-                continue;
+    let is_chosen = |boot: &&Boot| match names {
+        [] => boot.shards.is_none(),
+        _ => names.iter().any(|name| name == boot.name),
+    };
+    let (mut sessions, mut skipped) = (Vec::new(), Ok(()));
+    for boot in BOOTS.iter().filter(is_chosen) {
+        for shard in 0..boot.shards.unwrap_or(1) {
+            let job = job(boot, shard, &programs)?;
+            let name = match boot.shards {
+                Some(_) => format!("{} {}", boot.name, shard + 1),
+                None => boot.name.to_owned(),
+            };
+            match Guest::prepare(boot.machine) {
+                Err(error) if error.is::<DownloadFailed>() => {
+                    announce(format!("lab boot `{name}` SKIPPED"));
+                    skipped = Err(error);
+                    break;
+                }
+                guest => sessions.push(Session {
+                    name,
+                    guest: guest?,
+                    job,
+                }),
             }
-            guest => guest?,
-        };
-        announce(format!(
-            "lab boot `{}` (emulated: its timings say nothing about performance)",
-            boot.name
-        ));
-        let start = Instant::now();
-        match guest.run(&job, limit) {
-            Ok(0) => announce(format!(
-                "lab boot `{}` passed in {} s",
-                boot.name,
-                start.elapsed().as_secs()
-            )),
-            Ok(code) => failed.push(format!("{} (exit code {code})", boot.name)),
-            Err(error) => failed.push(format!("{} ({error:#})", boot.name)),
         }
     }
+
+    announce("the lab is emulated: its timings say nothing about performance");
+    let (waiting, failed) = (Mutex::new(sessions.iter()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().expect("nothing panics under it").next();
+    thread::scope(|scope| {
+        for _ in 0..guests_at_once() {
+            scope.spawn(|| {
+                for session in std::iter::from_fn(next) {
+                    if let Err(error) = session.run(limit) {
+                        let text = format!("{} ({error:#})", session.name);
+                        failed.lock().expect("nothing panics under it").push(text);
+                    }
+                }
+            });
+        }
+    });
+    let failed = failed.into_inner()?;
     ensure!(failed.is_empty(), "lab boots failed: {}", failed.join(", "));
     skipped
+}
+
+/// A guest spends a third of its time waiting for links, and may use 2 GiB.
+fn guests_at_once() -> usize {
+    thread::available_parallelism().map_or(1, |cpus| (cpus.get() * 3 / 2).min(4))
+}
+
+impl Session {
+    fn run(&self, limit: Duration) -> Result<()> {
+        let (name, start) = (&self.name, Instant::now());
+        announce(format!("lab boot `{name}`"));
+        let code = run_despite_crashes(|| self.guest.run(&self.job, &format!("[{name}] "), limit))?;
+        ensure!(code == 0, "exit code {code}");
+        announce(format!(
+            "lab boot `{name}` passed in {} s",
+            start.elapsed().as_secs()
+        ));
+        Ok(())
+    }
+}
+
+/// QEMU 10 sometimes fails an assertion while a guest with several CPUs sets up its PCI buses.
+fn run_despite_crashes(boot: impl Fn() -> Result<u8>) -> Result<u8> {
+    for _ in 0..2 {
+        match boot() {
+            Err(error) if error.is::<EmulatorCrashed>() => announce("QEMU crashed; booting again"),
+            outcome => return outcome,
+        }
+    }
+    boot()
 }
 
 /// Builds what `cargo xtask test` builds, so that after it there is nothing to do.
@@ -86,7 +135,8 @@ fn build_tests() -> Result<Vec<TestProgram>> {
     Ok(messages.lines().filter_map(program).collect())
 }
 
-fn job(boot: &Boot, programs: &[TestProgram]) -> Result<Job> {
+fn job(boot: &Boot, shard: usize, programs: &[TestProgram]) -> Result<Job> {
+    let shards = boot.shards.unwrap_or(1);
     let mut job = Job::new();
     for tests in boot.tests {
         let (boot, target) = (boot.name, tests.target);
@@ -103,8 +153,8 @@ fn job(boot: &Boot, programs: &[TestProgram]) -> Result<Job> {
         // A filter that a renamed test has left behind would pass without testing anything.
         let names = selected_tests(program, tests.filters)?;
         ensure!(
-            !names.is_empty(),
-            "boot `{boot}` selects no test of `{target}`"
+            names.len() >= shards,
+            "boot `{boot}` selects too few tests of `{target}`"
         );
         for filter in tests
             .filters
@@ -118,7 +168,8 @@ fn job(boot: &Boot, programs: &[TestProgram]) -> Result<Job> {
         }
 
         let mut command_line = vec![program.executable.as_os_str()];
-        command_line.extend(tests.filters.iter().map(OsStr::new));
+        command_line.extend(["--exact", "--include-ignored"].map(OsStr::new));
+        command_line.extend(names.iter().skip(shard).step_by(shards).map(OsStr::new));
         job.add(&program.folder, &command_line);
     }
     Ok(job)
