@@ -106,7 +106,7 @@ impl Forwarder {
     fn in_place(&mut self) -> Result<usize> {
         self.each_frame(|this, _, mut frame| {
             this.readdress(frame.bytes_mut())?;
-            ensure!(this.xsk.transmit(frame).is_ok());
+            ensure!(this.xsk.send(frame).is_ok());
             Ok(())
         })
     }
@@ -120,7 +120,7 @@ impl Forwarder {
         })?;
         for packet in &mut heap[..count] {
             let mut frame = self.xsk.alloc().context("no frame is free")?;
-            ensure!(frame.append(packet) && self.xsk.transmit(frame).is_ok());
+            ensure!(frame.append(packet) && self.xsk.send(frame).is_ok());
             match self.buffers {
                 Buffers::Allocated => *packet = Vec::new(),
                 _ => packet.clear(),
@@ -144,6 +144,6 @@ impl Server for Forwarder {
     }
 
     fn kick(&mut self) {
-        self.xsk.doorbell().kick();
+        assert!(!self.xsk.doorbell().kick().stalled());
     }
 }

@@ -22,7 +22,7 @@ impl<const VERIFIES: bool> Server for Bare<VERIFIES> {
                 received += 1;
                 if !VERIFIES || is_sound(frame.bytes()) {
                     swap_addresses(frame.bytes_mut());
-                    let _ = xsk.transmit(frame);
+                    let _ = xsk.send(frame);
                 }
             }
             xsk.commit();
@@ -31,6 +31,6 @@ impl<const VERIFIES: bool> Server for Bare<VERIFIES> {
     }
 
     fn kick(&mut self) {
-        self.0.doorbell().kick();
+        assert!(!self.0.doorbell().kick().stalled());
     }
 }

@@ -113,7 +113,7 @@ impl Server for Smoltcp {
     }
 
     fn kick(&mut self) {
-        self.device.xsk.doorbell().kick();
+        assert!(!self.device.xsk.doorbell().kick().stalled());
     }
 }
 
@@ -168,7 +168,7 @@ impl phy::TxToken for Transmitter<'_> {
         let mut frame = self.0.alloc().expect("a burst leaves frames free");
         // SAFETY: smoltcp writes every byte of the length that it asks for.
         let result = write(unsafe { frame.expose_back(len) }.expect("a frame holds the MTU"));
-        let _ = self.0.transmit(frame);
+        let _ = self.0.send(frame);
         result
     }
 }

@@ -6,10 +6,12 @@
 use std::fmt::Write;
 use std::{env, fs};
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 9] = [
+    ("queue_lock", "../xudp/src/fast/queue_lock.rs"),
     ("attention", "../xudp/src/fast/attention.rs"),
     ("sleepers", "../xudp/src/fast/sleepers.rs"),
     ("circuit", "../xudp-umem/src/circuit.rs"),
+    ("counts", "../xudp-umem/src/counts.rs"),
     ("frame", "../xudp-umem/src/frame.rs"),
     ("pool", "../xudp-umem/src/pool.rs"),
     ("promotion", "../xudp-umem/src/promotion.rs"),
@@ -18,7 +20,9 @@ const SOURCES: [(&str, &str); 7] = [
 
 /// A name, the model that must fail, the source, and a replacement in it.
 #[rustfmt::skip]
-const MUTANTS: [[&str; 5]; 8] = [
+const MUTANTS: [[&str; 5]; 10] = [
+    ["relaxed_lock", "exclusion", "queue_lock", "(0, 1, Acquire, Relaxed)", "(0, 1, Relaxed, Relaxed)"],
+    ["relaxed_unlock", "exclusion", "queue_lock", "store(0, Release)", "store(0, Relaxed)"],
     ["announcer_without_fence", "wake_ups", "sleepers", "store(true, Release);\n        fence(SeqCst);", "store(true, Release);"],
     ["sleeper_without_fence", "wake_ups", "sleepers", "drop(sleepers);\n        fence(SeqCst);", "drop(sleepers);"],
     ["client_without_fence", "courier", "attention", "fence(SeqCst); // The client's.", ""],
@@ -69,6 +73,8 @@ fn variant(name: &str, mutation: Option<[&str; 3]>) -> String {
                 "AtomicU32::from_ptr",
                 "std::sync::atomic::AtomicU32::from_ptr",
             )
+            .replace("rustix::thread::", "crate::stand_ins::")
+            .replace("SPINS: u32 = 200", "SPINS: u32 = 1")
             .replace("libxdp_sys::", "crate::stand_ins::libxdp_sys::");
         writeln!(code, "pub mod {module} {{\n{swapped}}}").unwrap();
     }

@@ -1,9 +1,11 @@
 //! One AF_XDP socket and its frames.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, ptr};
 
 use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 use xudp::Transport;
@@ -200,19 +202,14 @@ impl Floor {
     /// adds two locked instructions for thread cancellation.
     #[inline]
     pub fn kick(&mut self) -> io::Result<()> {
-        let (fd, none) = (self.tx.fd().as_raw_fd(), ptr::null::<u8>());
+        // SAFETY: the queue keeps its descriptor open.
+        let fd = unsafe { BorrowedFd::borrow_raw(self.tx.fd().as_raw_fd()) };
         // Each try that is not the last sends or drops a frame, unless the device is stuck.
         for _ in 0..=self.sending {
-            // SAFETY: the call is given no memory.
-            let result = unsafe {
-                libc::syscall(libc::SYS_sendto, fd, none, 0, libc::MSG_DONTWAIT, none, 0)
-            };
-            if result == 0 {
-                break;
-            }
-            let error = io::Error::last_os_error();
-            if !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EBUSY)) {
-                return Err(error);
+            match rustix::net::send(fd, &[], SendFlags::DONTWAIT) {
+                Ok(_) => break,
+                Err(Errno::AGAIN | Errno::BUSY) => {}
+                Err(error) => return Err(error.into()),
             }
         }
         Ok(())

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use xudp_testbed::{End, Pair};
-use xudp_umem::{Mode, Umem, UmemBuilder, Xsk};
+use xudp_umem::{BindMode, Umem, UmemBuilder, Xsk};
 use xudp_wire::checksum::{self, Sum};
 use xudp_wire::{Endpoint, Flow, MIN_FRAME_LEN, Template};
 
@@ -62,7 +62,7 @@ pub fn open_rings(end: &End, queues: u32, memory: &UmemBuilder) -> Result<(Vec<X
             memory
                 .clone()
                 .build()?
-                .bind(&end.interface, queue, Mode::Copy)
+                .bind(&end.interface, queue, BindMode::Copy)
         };
         let rings: Vec<Xsk> = (0..queues).map(bind).collect::<Result<_, _>>()?;
         let descriptor = |xsk: &Xsk| xsk.doorbell().as_fd().as_raw_fd();
@@ -170,11 +170,11 @@ impl Client {
                     .grow_front(template.header_len())
                     .is_some_and(|header| template.write(header, self.payload.len(), self.sum, 0));
             frame.grow_back(MIN_FRAME_LEN.saturating_sub(frame.bytes().len()));
-            let queued = fits && self.xsk.transmit(frame).is_ok();
+            let queued = fits && self.xsk.send(frame).is_ok();
             ensure!(queued, "the client cannot queue a datagram");
         }
         self.xsk.commit();
-        self.xsk.doorbell().kick();
+        assert!(!self.xsk.doorbell().kick().stalled());
         Ok(())
     }
 

@@ -105,10 +105,10 @@ fn a_socket_without_a_port_gets_one_by_sending() {
         run.fails(socket.read(1, Flags::DONTWAIT), Errno::EAGAIN);
         assert_eq!(socket.local_addr().unwrap().port(), 0);
         assert_eq!(
-            socket.sends(run.theirs(V4), SentFastPathOff).from.port(),
+            socket.sends(run.theirs(V4), SentKernelOnly).from.port(),
             40_000
         );
-        socket.receives(&run.frame(V4).to_port(40_000), ReceivedFastPathOff);
+        socket.receives(&run.frame(V4).to_port(40_000), ReceivedKernelOnly);
         run.adopt(unbound())
             .cannot_send(1, run.theirs(V4), Errno::EAGAIN);
     });
@@ -217,7 +217,7 @@ fn a_filter_keeps_the_socket_on_the_kernel() {
             &run.frame(V4).sent_by_port(1).bytes(),
             Some(DroppedByKernel),
         );
-        socket.exchanges(V4, ReceivedFastPathOff, SentFastPathOff);
+        socket.exchanges(V4, ReceivedKernelOnly, SentKernelOnly);
     });
 }
 
@@ -262,7 +262,7 @@ fn options_that_only_the_kernel_honours_keep_the_socket_there() {
                 sys::set_int(socket, level, name, value).unwrap();
             });
             socket.is_on_kernel(ReasonKind::SocketOption, "");
-            socket.receives(&run.frame(family).to_port(port), ReceivedFastPathOff);
+            socket.receives(&run.frame(family).to_port(port), ReceivedKernelOnly);
         }
     });
 }

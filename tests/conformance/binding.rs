@@ -145,12 +145,12 @@ fn a_wildcard_or_loopback_address_alone_stays_on_the_kernel() {
             .try_bind(V4.wildcard(), |setup| setup.interfaces.clear())
             .unwrap();
         socket.is_on_kernel(ReasonKind::NoInterface, "XUDP_INTERFACE");
-        socket.exchanges(V4, ReceivedFastPathOff, SentFastPathOff);
+        socket.exchanges(V4, ReceivedKernelOnly, SentKernelOnly);
 
         let loopback = ([127, 0, 0, 1], PORT + 1).into();
         let socket = run.try_bind(loopback, |_| {}).unwrap();
         assert!(socket.path().is_none_or(|path| path.reason().is_some()));
-        socket.carries(&[(ReceivedFastPathOff, 1), (SentFastPathOff, 1)], || {
+        socket.carries(&[(ReceivedKernelOnly, 1), (SentKernelOnly, 1)], || {
             socket.send_to(b"to itself", loopback).unwrap();
             run.note(socket.next());
         });

@@ -93,7 +93,7 @@ fn a_peer_with_port_zero_filters_by_address_alone() {
                 .unwrap();
             run.fails(socket.peer_addr(), Errno::ENOTCONN);
             socket.is_on_kernel(ReasonKind::SocketOption, "port 0");
-            socket.exchanges(family, ReceivedFastPathOff, SentFastPathOff);
+            socket.exchanges(family, ReceivedKernelOnly, SentKernelOnly);
             socket.ignores(&run.frame(family).sent_by(family.on_link(3)));
             socket.connect(run.theirs(family)).unwrap();
             socket.exchanges(family, ReceivedFast, SentFast);

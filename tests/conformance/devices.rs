@@ -39,7 +39,7 @@ fn a_bridge_and_its_port_stay_on_the_kernel() {
         ] {
             let socket = run.try_bind(address, |_| {}).unwrap();
             socket.is_on_kernel(ReasonKind::InterfaceUnsuitable, word);
-            socket.exchanges(V4, ReceivedFastPathOff, SentFastPathOff);
+            socket.exchanges(V4, ReceivedKernelOnly, SentKernelOnly);
         }
     });
 }
@@ -98,7 +98,7 @@ fn counters_of(socket: &Tested<'_>) -> (xudp::Counter, xudp::Counter) {
         return (ReceivedFast, SentFast);
     }
     socket.is_on_kernel(ReasonKind::InterfaceUnsuitable, "");
-    (ReceivedFastPathOff, SentFastPathOff)
+    (ReceivedKernelOnly, SentKernelOnly)
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_vxlan_tunnel_works_over_and_beside_the_fast_path() {
         overlay.is_on_kernel(ReasonKind::InterfaceUnsuitable, "vxlan");
         for (socket, port, received, sent) in [
             (&underlay, PORT, ReceivedOtherInterface, SentOtherInterface),
-            (&overlay, PORT + 1, ReceivedFastPathOff, SentFastPathOff),
+            (&overlay, PORT + 1, ReceivedKernelOnly, SentKernelOnly),
         ] {
             socket.carries(&[(received, 1), (sent, 1)], || {
                 peer.send_to(b"inward", inside(port)).unwrap();
@@ -161,7 +161,7 @@ fn a_tun_device_stays_on_the_kernel() {
         socket.is_on_kernel(ReasonKind::InterfaceUnsuitable, "tunnel0");
 
         let frame = run.frame(V4).sent_by(V4.far(2).ip()).to(ours.ip());
-        socket.carries(&[(ReceivedFastPathOff, 1), (SentFastPathOff, 1)], || {
+        socket.carries(&[(ReceivedKernelOnly, 1), (SentKernelOnly, 1)], || {
             tun.write_all(&frame.bytes()[14..]).unwrap();
             socket
                 .send_to(b"outward", socket.gets(&frame).from)
@@ -255,7 +255,7 @@ fn a_bond_and_its_member_stay_on_the_kernel() {
         for address in [run.ours(V4), with_port(V4.wildcard(), PORT + 1)] {
             let socket = run.try_bind(address, |_| {}).unwrap();
             socket.is_on_kernel(ReasonKind::InterfaceUnsuitable, "bond");
-            socket.exchanges(V4, ReceivedFastPathOff, SentFastPathOff);
+            socket.exchanges(V4, ReceivedKernelOnly, SentKernelOnly);
         }
     });
 }

@@ -54,7 +54,7 @@ fn obeys(run: &Run, socket: &Tested<'_>, family: Family, rules: &Rules) {
     let forbidden = run.frame(family).sent_by_port(FORBIDDEN);
     assert_eq!(run.note(socket.sift(&[forbidden.bytes()])), []);
     socket.cannot_send(1, forbidden.from, Errno::EPERM);
-    socket.exchanges(family, ReceivedFastPathOff, SentFastPathOff);
+    socket.exchanges(family, ReceivedKernelOnly, SentKernelOnly);
 }
 
 fn present_at_bind(rules: &Rules) {
@@ -157,7 +157,7 @@ fn a_socket_that_was_bound_under_rules_stays_on_the_kernel() {
         let socket = run.try_bind(run.ours(V4), |_| {}).unwrap();
         (NFTABLES.remove)(run);
         run.socket(V6).exchanges(V6, ReceivedFast, SentFast);
-        socket.exchanges(V4, ReceivedFastPathOff, SentFastPathOff);
+        socket.exchanges(V4, ReceivedKernelOnly, SentKernelOnly);
     });
 }
 
@@ -171,11 +171,8 @@ fn address_translation_applies() {
         );
         nft(run, &format!("table ip translate {{ {inward} ; }}"));
         socket.becomes_fast(false);
-        socket.receives(&run.frame(V4).to_port(53), ReceivedFastPathOff);
-        assert_eq!(
-            socket.sends(run.theirs(V4), SentFastPathOff).from.port(),
-            53
-        );
+        socket.receives(&run.frame(V4).to_port(53), ReceivedKernelOnly);
+        assert_eq!(socket.sends(run.theirs(V4), SentKernelOnly).from.port(), 53);
     });
 }
 

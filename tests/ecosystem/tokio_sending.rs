@@ -124,7 +124,7 @@ async fn owned_datagrams_that_were_not_sent_stay_with_the_caller() {
     let unsent: Vec<u8> = [3].into_iter().chain(17..50).collect();
     assert_eq!(numbers(&batch), unsent);
     let refusal = socket.try_send_datagram(datagram(99)).unwrap_err();
-    assert_eq!(refusal.error().kind(), ErrorKind::WouldBlock);
+    assert_eq!(refusal.io_error().kind(), ErrorKind::WouldBlock);
     assert_eq!(refusal.into_datagram().payload(), [99]);
 
     // Again, and this time to the end: two fail before the wait, and one after it.

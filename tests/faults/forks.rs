@@ -3,12 +3,13 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
-use xudp::{Counter, ReasonKind};
+use xudp::{Counter, Interface, Mode, ReasonKind};
 use xudp_testbed::{Background, PATIENCE, require_privileges, wait_until};
 
 use crate::support::*;
@@ -184,4 +185,58 @@ fn an_executed_child_has_none_of_our_descriptors() {
     sleeper.kill().unwrap();
     sleeper.wait().unwrap();
     assert!(reopened.unwrap().path().is_fast());
+}
+
+#[test]
+fn a_child_keeps_no_queue_bound_through_shared_memory() {
+    require_privileges!();
+    if !alone(a_child_keeps_no_queue_bound_through_shared_memory) {
+        return;
+    }
+    let pair = veth();
+    pair.a.ip("link add spare type veth peer other").unwrap();
+    for name in ["spare", "other"] {
+        pair.a.ip(format!("link set {name} up")).unwrap();
+    }
+    let open =
+        || Interface::builder(&pair.a.interface).open_sharing_memory(Interface::builder("spare"));
+    let mut both = None;
+    wait_until("the second link is up", || {
+        both = pair.a.run(open).ok();
+        both.is_some()
+    });
+    let (first, second) = both.unwrap();
+    // Its descriptor is the memory's too, and so stays open.
+    first.release();
+    let (second, mut line, child) = forked(second, |_second, mut line| line.meet());
+    second.release();
+    assert!(echo_once(&bind(&pair.a), &kernel(&pair.b)));
+    line.meet();
+    assert_succeeded(child);
+}
+
+#[test]
+fn a_child_can_drop_a_socket_whose_counters_another_thread_was_reading() {
+    if !alone(a_child_can_drop_a_socket_whose_counters_another_thread_was_reading) {
+        return;
+    }
+    let mut socket = fast().mode(Mode::Kernel).bind("127.0.0.1:0").unwrap();
+    let (handle, done) = (socket.stats_handle(), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..50_000_000)
+                .take_while(|_| !done.load(Relaxed))
+                .for_each(|_| _ = handle.stats())
+        });
+        for _ in 0..100 {
+            let (kept, mut line, child) = forked(socket, |socket, mut line| {
+                drop((socket, handle.stats()));
+                line.meet();
+            });
+            line.meet();
+            assert_succeeded(child);
+            socket = kept;
+        }
+        done.store(true, Relaxed);
+    });
 }

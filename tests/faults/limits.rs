@@ -1,11 +1,12 @@
 //! The limits in docs/limits.md: what is within them works, and what is beyond is refused or
 //! takes the kernel.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
+use std::process::Stdio;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use xudp::{Interface, InterfaceBuilder, Message, Mode, Reason, ReasonKind};
-use xudp_testbed::require_privileges;
+use xudp_testbed::{require_privileges, wait_until};
 
 use crate::support::*;
 
@@ -61,6 +62,40 @@ fn beyond_64_sockets_on_a_port_the_twin_delivers() {
 }
 
 #[test]
+fn with_more_than_8192_addresses_the_twin_delivers() {
+    require_privileges!();
+    let pair = veth();
+    let (socket, peer) = (bind(&pair.a), kernel(&pair.b));
+    let mut ip = pair.a.command(xudp_testbed::find_tool("ip").unwrap());
+    let mut ip = ip
+        .args(["-batch", "-"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut batch = ip.stdin.take().unwrap();
+    for number in 0..8192 {
+        // The kernel walks a device's addresses for each new one, so they are spread out.
+        if number % 128 == 0 {
+            writeln!(batch, "link add spare{} type bridge", number / 128).unwrap();
+        }
+        writeln!(
+            batch,
+            "address add 2001:db8:1::{number:x}/128 dev spare{} nodad noprefixroute",
+            number / 128
+        )
+        .unwrap();
+    }
+    drop(batch);
+    assert!(ip.wait().unwrap().success());
+    await_obstacle(&socket, ReasonKind::Setting);
+    assert!(socket.path().to_string().contains("can know 8192"));
+    assert!(!echo_once(&socket, &peer));
+    pair.a.ip("link del spare0").unwrap();
+    wait_until("the path is fast again", || socket.path().is_fast());
+    assert!(echo_once(&socket, &peer));
+}
+
+#[test]
 fn absurd_settings_are_refused_before_the_nic_is_touched() {
     require_privileges!();
     let pair = veth();
@@ -85,6 +120,22 @@ fn absurd_settings_are_refused_before_the_nic_is_touched() {
     ] {
         assert!(refusal(builder).ends_with("choose from 0"));
     }
+    let declined = pair
+        .a
+        .run(|| builder().mode(Mode::Kernel).open())
+        .unwrap_err();
+    assert_eq!(
+        declined.downcast::<Reason>().unwrap().kind(),
+        ReasonKind::Requested
+    );
+    let refused = pair
+        .a
+        .run(|| builder().mode(Mode::ZeroCopy).open())
+        .unwrap_err();
+    assert_eq!(
+        refused.downcast::<Reason>().unwrap().kind(),
+        ReasonKind::NoZeroCopy
+    );
     assert!(!has_program(&pair.a));
 }
 

@@ -1,4 +1,4 @@
-//! Signals during a blocked receive.
+//! Signals during a blocked call.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::thread::JoinHandleExt;
@@ -19,12 +19,12 @@ extern "C" fn count(_: libc::c_int) {
     HANDLED.fetch_add(1, SeqCst);
 }
 
-/// Signals a blocked `receive` until it ends or has borne fifty, and then calls `feed`.
+/// Signals a blocked `call` until it ends or has borne fifty, and then calls `feed`.
 fn pester(
-    receive: impl FnOnce() -> io::Result<usize> + Send + 'static,
+    call: impl FnOnce() -> io::Result<usize> + Send + 'static,
     feed: impl FnOnce(),
 ) -> Result<usize, ErrorKind> {
-    let receiver = thread::spawn(receive);
+    let receiver = thread::spawn(call);
     for _ in 0..50 {
         let before = HANDLED.load(SeqCst);
         thread::sleep(Duration::from_millis(1));
@@ -83,5 +83,42 @@ fn a_signal_ends_or_restarts_a_receive_as_with_std() {
         }
     }
     traffic.finish_whole();
+    assert_frames_conserved(&interface(&pair.a), 0);
+}
+
+#[test]
+fn a_signal_ends_or_restarts_a_send_that_waits_for_room() {
+    require_privileges!();
+    if !alone(a_signal_ends_or_restarts_a_send_that_waits_for_room) {
+        return;
+    }
+    let pair = veth();
+    let to = kernel(&pair.b).local_addr().unwrap();
+    for (flags, timeout, expected) in [
+        (SaFlags::empty(), None, Err(ErrorKind::Interrupted)),
+        (SaFlags::SA_RESTART, None, Ok(1)),
+        (
+            SaFlags::SA_RESTART,
+            Some(PATIENCE),
+            Err(ErrorKind::Interrupted),
+        ),
+    ] {
+        let action = SigAction::new(SigHandler::Handler(count), flags, SigSet::empty());
+        // SAFETY: the handler only adds to an atomic.
+        unsafe { sigaction(Signal::SIGUSR1, &action) }.unwrap();
+        let socket = bind(&pair.a);
+        socket.set_send_buffer_size(4096).unwrap();
+        socket.set_write_timeout(timeout).unwrap();
+        xudp::internals::hold_kicks(&socket, true);
+        (0..16).for_each(|_| _ = socket.send_to(b"x", to).unwrap());
+        let sender = socket.try_clone().unwrap();
+        let outcome = pester(
+            move || sender.send_to(b"x", to),
+            || xudp::internals::hold_kicks(&socket, false),
+        );
+        assert_eq!(outcome, expected, "{flags:?}, {timeout:?}");
+        assert_eq!(socket.stats().fast_sent(), 16 + u64::from(outcome.is_ok()));
+        socket.flush().unwrap();
+    }
     assert_frames_conserved(&interface(&pair.a), 0);
 }

@@ -64,7 +64,9 @@ impl Traffic {
             if let Some(datagram) = receive(socket) {
                 match socket.send_datagram(datagram) {
                     Ok(()) => _ = counts.echoes.fetch_add(1, SeqCst),
-                    Err(refused) => assert!(refused.error().raw_os_error().is_some(), "{refused}"),
+                    Err(refused) => {
+                        assert!(refused.io_error().raw_os_error().is_some(), "{refused}")
+                    }
                 }
                 counts.served.fetch_add(1, SeqCst);
             }

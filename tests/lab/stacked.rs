@@ -131,7 +131,7 @@ fn vlans_take_the_fast_path_with_their_tags_and_do_not_mix() {
         a.ip("link show vlan7").unwrap().contains("state UP")
     });
     round_trip(&socket, &peer, 20);
-    assert_eq!(socket.stats().get(Counter::ReceivedFastPathOff), 1);
+    assert_eq!(socket.stats().get(Counter::ReceivedKernelOnly), 1);
 }
 
 #[test]

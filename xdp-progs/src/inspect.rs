@@ -17,6 +17,10 @@ impl Occupant {
         match self {
             Self::Resident(resident) => Owner::of(&resident.tenants()),
             Self::Process(id) => Owner::of(&[*id]),
+            Self::Dispatcher(dispatcher) => {
+                let members = dispatcher.redirects().unwrap_or_default();
+                Owner::of(&members.iter().map(|member| member.id).collect::<Vec<_>>())
+            }
             _ => Vec::new(),
         }
     }

@@ -2,8 +2,10 @@
 //! their error numbers, or not at all.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
 
 use libbpf_rs::{MapCore, MapHandle};
 use libbpf_sys as sys;
@@ -51,6 +53,13 @@ impl Program {
     /// Needs CAP_SYS_ADMIN.
     pub fn by_id(id: u32) -> io::Result<Self> {
         Self::new(open(sys::bpf_prog_get_fd_by_id, id)?)
+    }
+
+    /// Needs only the right to open the file.
+    pub fn pinned(path: &Path) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+        // SAFETY: the path ends in a zero, and the result is a new descriptor with no other owner.
+        Self::new(unsafe { OwnedFd::from_raw_fd(check(sys::bpf_obj_get(path.as_ptr()))?) })
     }
 
     /// `fd` is that of a program.

@@ -5,10 +5,13 @@
 //! [`Redirect`] is the XDP program of one interface. Most of what it knows lies in mapped memory
 //! ([`Tables`]), so opening and closing a socket takes no system call and no privilege.
 //!
-//! It is attached by itself, or reached through the [`Resident`] program, which outlasts processes
-//! and lets several share an interface. [`Occupant`] says which is the case.
+//! It is attached by itself, or runs beside other programs in libxdp's [`Dispatcher`], or is reached
+//! through the [`Resident`] program, which outlasts processes and lets several share an interface.
+//! [`Occupant`] says which is the case.
 #![cfg(target_os = "linux")]
 
+mod attachment;
+mod dispatcher;
 mod inspect;
 mod kernel;
 mod layout;
@@ -19,11 +22,13 @@ mod tables;
 #[cfg(feature = "trace")]
 pub mod trace;
 
+pub use attachment::Attachment;
+pub use dispatcher::Dispatcher;
 pub use kernel::XdpState;
 pub use layout::{
     Detour, Label, MAX_ADDRESSES, MAX_CHAIN, MAX_MEMBERSHIPS, MAX_SOCKETS, SocketEntry, SocketFlags,
 };
 pub use owner::Owner;
-pub use redirect::{AddressKind, Attachment, Error, Hook, Membership, Redirect};
+pub use redirect::{AddressKind, Error, Hook, Membership, Redirect};
 pub use resident::{Occupant, Resident, bpffs};
 pub use tables::{Ledger, Tables};

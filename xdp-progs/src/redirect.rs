@@ -6,11 +6,13 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder, OpenObject};
 
+use crate::dispatcher::{REDIRECT_PRIORITY, Turn};
+use crate::kernel::Program;
 use crate::layout::{self, CHECK_SOURCES, CONCURRENT};
 use crate::owner::Nameplate;
-use crate::{Resident, Tables};
+use crate::{Attachment, Dispatcher, Resident, Tables};
 
 #[repr(C, align(8))]
 pub(crate) struct Aligned<T: ?Sized>(pub T);
@@ -32,6 +34,10 @@ pub struct Error {
     pub what: &'static str,
     /// The system's error.
     pub cause: io::Error,
+}
+
+pub(crate) fn during(what: &'static str) -> impl Fn(io::Error) -> Error {
+    move |cause| Error { what, cause }
 }
 
 pub(crate) fn failed(what: &'static str) -> impl Fn(libbpf_rs::Error) -> Error {
@@ -101,16 +107,6 @@ impl Membership {
     }
 }
 
-/// The program on an interface. It is detached when this is dropped, or the process ends.
-#[derive(Debug)]
-pub struct Attachment(OwnedFd);
-
-impl AsFd for Attachment {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// An address, a length, and whether sources in it are accepted.
 type Prefix = (Ipv4Addr, u8, bool);
 
@@ -124,8 +120,10 @@ pub struct Redirect {
     tables: Tables,
     nameplate: Option<Nameplate>,
     resident: Option<Resident>,
-    /// The number of queues, if the program is tied to a native hook.
-    tied_queues: Option<u32>,
+    /// The dispatcher that it has joined, and its id there.
+    membership: Option<(Dispatcher, u32)>,
+    queue_count: u32,
+    is_tied_to_native_hook: bool,
     known_addresses: HashMap<Ipv6Addr, AddressKind>,
     known_sources: Vec<(u16, Prefix)>,
 }
@@ -144,11 +142,12 @@ pub(crate) fn quieten_libbpf() {
     });
 }
 
-fn load_object(
+fn open_object(
     queue_count: u32,
     takes_fragments: bool,
     veth: Option<u32>,
-) -> Result<Object, libbpf_rs::Error> {
+) -> Result<OpenObject, libbpf_rs::Error> {
+    quieten_libbpf();
     let bytes = if veth.is_some() { VETH_OBJECT } else { OBJECT };
     let mut object = ObjectBuilder::default().open_memory(&bytes.0)?;
     for mut map in object.maps_mut() {
@@ -161,7 +160,7 @@ fn load_object(
         program.set_flags(fragments | veth.map_or(0, |_| libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY));
         program.set_ifindex(veth.unwrap_or(0));
     }
-    object.load()
+    Ok(object)
 }
 
 impl Redirect {
@@ -196,13 +195,18 @@ impl Redirect {
     }
 
     fn load_as(queue_count: u32, takes_fragments: bool, veth: Option<u32>) -> Result<Self, Error> {
-        quieten_libbpf();
+        let object = open_object(queue_count, takes_fragments, veth).and_then(OpenObject::load);
+        let object = object.map_err(failed("load the XDP program"))?;
+        Ok(Self {
+            is_tied_to_native_hook: veth.is_some(),
+            ..Self::of(&object)?
+        })
+    }
+
+    /// `object` is from `open_object`, and loaded.
+    fn of(object: &Object) -> Result<Self, Error> {
         let unloadable = failed("load the XDP program");
-        let object = load_object(queue_count, takes_fragments, veth).map_err(&unloadable)?;
-        let broken = |cause| Error {
-            what: "set up the XDP program",
-            cause,
-        };
+        let broken = during("set up the XDP program");
         let map = |name: &str| {
             let map = object.maps().find(|map| map.name() == name);
             MapHandle::try_from(&map.ok_or_else(|| broken(io::ErrorKind::NotFound.into()))?)
@@ -218,22 +222,25 @@ impl Redirect {
                 "its layout differs from the library's",
             )));
         }
+        let queue_count = queues.max_entries();
         let program = object
             .progs()
             .next()
             .ok_or_else(|| broken(io::ErrorKind::NotFound.into()))?;
         Ok(Self {
-            program: program.as_fd().try_clone_to_owned().map_err(broken)?,
+            program: program.as_fd().try_clone_to_owned().map_err(&broken)?,
             xsks: map("xudp_xsks")?,
             addresses: map("xudp_addresses")?,
             groups: map("xudp_groups")?,
             sources: map("xudp_sources")?,
-            // SAFETY: these are the two maps, and `load_object` gave the second that many entries.
+            // SAFETY: these are the two maps, and the second has that many entries.
             tables: unsafe { Tables::map(interface.as_fd(), queues.as_fd(), queue_count) }
                 .map_err(broken)?,
             nameplate: Nameplate::new(program.as_fd()),
             resident: None,
-            tied_queues: veth.map(|_| queue_count),
+            membership: None,
+            queue_count,
+            is_tied_to_native_hook: false,
             known_addresses: HashMap::new(),
             known_sources: Vec::new(),
         })
@@ -262,8 +269,8 @@ impl Redirect {
     /// Attaches by `bpf_link`, which never replaces another program. libbpf-rs cannot choose the hook.
     /// Tell the program nothing before this, as it may have to be loaded anew.
     pub fn attach(&mut self, interface: u32, hook: Hook) -> Result<Attachment, Error> {
-        if let (Hook::Generic, Some(queue_count)) = (hook, self.tied_queues) {
-            *self = Self::load(queue_count)?;
+        if hook == Hook::Generic && self.is_tied_to_native_hook {
+            *self = Self::load(self.queue_count)?;
         }
         self.tables.set_flag(CONCURRENT, hook == Hook::Generic);
         let options = libbpf_sys::bpf_link_create_opts {
@@ -287,7 +294,41 @@ impl Redirect {
             });
         }
         // SAFETY: the descriptor is new, so it has no other owner.
-        Ok(Attachment(unsafe { OwnedFd::from_raw_fd(fd) }))
+        Ok(Attachment::by_link(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    /// Runs behind the dispatcher's other programs. Tell the program nothing before this, as it is
+    /// loaded anew.
+    pub fn join_dispatcher(&mut self, dispatcher: Dispatcher) -> Result<Attachment, Error> {
+        let refused = during("join libxdp's dispatcher");
+        let object = open_object(self.queue_count, false, None);
+        let object = object.map_err(failed("load the XDP program"))?;
+        let turn = Turn::take().map_err(&refused)?;
+        dispatcher.sweep_in(&turn).map_err(&refused)?;
+        let object = dispatcher
+            .join(object, REDIRECT_PRIORITY)
+            .map_err(&refused)?;
+        let mut this = Self::of(&object)?;
+        let member = this
+            .program
+            .try_clone()
+            .and_then(Program::new)
+            .map_err(&refused)?;
+        this.tables
+            .set_flag(CONCURRENT, dispatcher.hook() == Hook::Generic);
+        this.membership = Some((dispatcher, member.id));
+        *self = this;
+        Ok(Attachment::in_dispatcher(member.fd, dispatcher))
+    }
+
+    /// Whether frames still reach it on an interface that shows the program `attached`. Anyone with
+    /// CAP_NET_ADMIN can remove a resident program or a dispatcher's member, but not a `bpf_link`.
+    pub fn is_reached(&self, attached: Option<u32>) -> bool {
+        match (&self.resident, self.membership) {
+            (Some(resident), _) => attached == Some(resident.id()),
+            (_, Some((dispatcher, member))) => dispatcher.runs(member, attached),
+            _ => true,
+        }
     }
 
     /// Sends a queue's datagrams to an AF_XDP socket, until that closes.

@@ -7,8 +7,8 @@ use std::{env, fmt, fs, io};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::kernel::{self, Program, XdpState};
-use crate::redirect::{Aligned, failed, quieten_libbpf};
-use crate::{Error, Hook};
+use crate::redirect::{Aligned, during, failed, quieten_libbpf};
+use crate::{Dispatcher, Error, Hook};
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/resident.o")));
 
@@ -26,8 +26,8 @@ pub enum Occupant {
     Resident(Resident),
     /// The redirect program, with this id, of one process that uses xudp.
     Process(u32),
-    /// libxdp's dispatcher, in which the kernel refuses the resident program's tail call.
-    Dispatcher(Hook),
+    /// libxdp's dispatcher.
+    Dispatcher(Dispatcher),
     /// A resident program whose table this version does not know.
     OtherVersion(u32),
     /// Any other program.
@@ -74,7 +74,7 @@ impl Occupant {
             NAME => program
                 .map(TENANTS)
                 .map_or(Self::OtherVersion(id), resident),
-            "xdp_dispatcher" => Self::Dispatcher(hook),
+            "xdp_dispatcher" => Self::Dispatcher(Dispatcher::new(interface, hook)),
             crate::redirect::NAME => Self::Process(id),
             _ => Self::Stranger {
                 id,
@@ -103,10 +103,6 @@ impl fmt::Display for Resident {
         };
         write!(f, "resident XDP program {} ({hook})", self.id)
     }
-}
-
-fn during(what: &'static str) -> impl Fn(io::Error) -> Error {
-    move |cause| Error { what, cause }
 }
 
 /// Where bpffs is expected. The variable is the one that libxdp and xdp-tools read.
@@ -207,11 +203,6 @@ impl Resident {
     /// Where it runs.
     pub fn hook(&self) -> Hook {
         self.hook
-    }
-
-    /// Whether an interface that shows this program id still has it.
-    pub fn is_behind(&self, attached: Option<u32>) -> bool {
-        attached == Some(self.id)
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {

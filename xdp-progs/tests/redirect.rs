@@ -8,7 +8,7 @@ use xudp_progs::{
     SocketFlags as F,
 };
 use xudp_testbed::{Pair, require_privileges};
-use xudp_umem::{Mode, Umem, Xsk};
+use xudp_umem::{BindMode, Umem, Xsk};
 use xudp_wire::{Endpoint, Flow, Template, checksum};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
@@ -87,7 +87,7 @@ impl Bench {
                 Umem::builder()
                     .frames(64)
                     .build()?
-                    .bind(&pair.a.interface, 0, Mode::Copy)
+                    .bind(&pair.a.interface, 0, BindMode::Copy)
             })
             .unwrap();
         let mut program = Redirect::load(2).unwrap();

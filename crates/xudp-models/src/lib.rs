@@ -23,6 +23,11 @@ fn a_frame_that_is_handed_over_is_never_out_of_its_sockets_sight() {
 }
 
 #[test]
+fn the_queues_lock_has_one_holder_and_orders_their_writes() {
+    intact::exclusion();
+}
+
+#[test]
 fn a_returned_frame_has_one_owner() {
     intact::frame_returns();
 }

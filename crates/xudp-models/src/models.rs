@@ -180,3 +180,19 @@ pub fn last_owner_unmaps() {
         assert_eq!(Arc::strong_count(&bytes), 1, "it was never unmapped");
     });
 }
+
+/// Two threads write under the queue's lock, whose release is a plain store.
+pub fn exclusion() {
+    loom::model(|| {
+        let lock = Arc::new(queue_lock::QueueLock::new(loom::cell::Cell::new(0)));
+        let add = |lock: &queue_lock::QueueLock<loom::cell::Cell<u32>>| {
+            let count = lock.lock();
+            count.set(count.get() + 1);
+        };
+        let theirs = Arc::clone(&lock);
+        let other = spawn(move || add(&theirs));
+        add(&lock);
+        other.join().unwrap();
+        assert_eq!(lock.lock().get(), 2);
+    });
+}

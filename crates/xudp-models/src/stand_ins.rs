@@ -22,6 +22,29 @@ pub mod libxdp_sys {
     pub const XDP_RING_NEED_WAKEUP: u32 = 1;
 }
 
+/// No wake-up is ever heard, and each wait ends by its timeout: the lock must do with that.
+pub mod futex {
+    use loom::sync::atomic::AtomicU32;
+
+    #[allow(dead_code)]
+    pub struct Timespec {
+        pub tv_sec: i64,
+        pub tv_nsec: i64,
+    }
+
+    #[allow(clippy::upper_case_acronyms)]
+    pub enum Flags {
+        PRIVATE,
+    }
+
+    pub fn wait(_: &AtomicU32, _: Flags, _: u32, timeout: Option<&Timespec>) {
+        assert!(timeout.is_some(), "a sleeper may be overlooked");
+        loom::thread::yield_now();
+    }
+
+    pub fn wake(_: &AtomicU32, _: Flags, _: u32) {}
+}
+
 pub fn lock<T>(mutex: &loom::sync::Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap()
 }

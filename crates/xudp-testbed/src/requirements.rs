@@ -45,12 +45,14 @@ fn effective_capabilities() -> Option<u64> {
     u64::from_str_radix(set.trim(), 16).ok()
 }
 
-/// Finds a program on `PATH` or in the system folders that a user's `PATH` often lacks.
+/// Finds a program on `PATH`, in the folder `XUDP_TEST_TOOLS`, or in the system folders that a user's
+/// `PATH` often lacks.
 ///
 /// The error names the package to install.
 pub fn find_tool(name: &str) -> io::Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
+        .chain(env::var_os("XUDP_TEST_TOOLS").map(PathBuf::from))
         .chain(["/usr/sbin", "/sbin", "/usr/bin", "/bin"].map(PathBuf::from))
         .filter(|folder| folder.is_absolute())
         .map(|folder| folder.join(name))

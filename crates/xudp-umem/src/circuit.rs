@@ -1,6 +1,9 @@
 //! A pool and its four rings: the way of a frame, with no system call in it.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
+use crate::counts::FrameCounts;
 use crate::pool::Pool;
 use crate::promotion::Promotion;
 use crate::ring::{Consumer, Descriptor, Producer};
@@ -28,25 +31,9 @@ pub(crate) type RxRing = Consumer<Descriptor>;
 pub(crate) type TxRing = Producer<Descriptor>;
 pub(crate) type CompletionRing = Consumer<u64>;
 
-/// Where a socket's frames are. Over all sockets of a UMEM, the four places add up to the total.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Census {
-    /// The frames whose home is this socket.
-    pub total: u32,
-    /// On the free list.
-    pub free: u32,
-    /// In the fill ring, the driver or the RX ring.
-    pub receiving: u32,
-    /// In the TX ring or the driver.
-    pub sending: u32,
-    /// Handed to the application, less those that it gave to this socket. That is negative if it
-    /// sends frames of other sockets here.
-    pub held: i64,
-}
-
 /// Which way a frame went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Direction {
     /// From the kernel.
     Received,
@@ -143,6 +130,11 @@ impl Circuit {
     }
 
     #[inline]
+    pub fn is_overdue(&self) -> bool {
+        self.receive_target - self.receiving() >= self.busy_batch
+    }
+
+    #[inline(always)]
     pub fn ready(&mut self) -> u32 {
         let known = self.rx.known();
         self.rx.refresh();
@@ -150,10 +142,15 @@ impl Circuit {
             self.show_received(known);
         }
         // A lone packet is read at once, and earlier ones are on their way already.
-        for ahead in known.max(1)..PREFETCH_AHEAD.min(self.rx.known()) {
-            self.prefetch(ahead);
+        if self.rx.known() > 1 {
+            self.prefetch_burst(known.max(1));
         }
         self.rx.known()
+    }
+
+    #[inline(never)]
+    fn prefetch_burst(&self, first: u32) {
+        (first..PREFETCH_AHEAD.min(self.rx.known())).for_each(|ahead| self.prefetch(ahead));
     }
 
     #[inline]
@@ -165,7 +162,7 @@ impl Circuit {
 
     #[inline(never)]
     fn prefetch_rest(&self) {
-        if let Some(Descriptor { address, len, .. }) = self.rx.peek(PREFETCH_REST_AHEAD - 1) {
+        if let Some(Descriptor { address, len, .. }) = self.rx.peek(PREFETCH_REST_AHEAD) {
             let packet = self.pool.address(address);
             for line in 1..len.div_ceil(CACHE_LINE) {
                 prefetch(packet.wrapping_add((line * CACHE_LINE) as usize));
@@ -173,24 +170,95 @@ impl Circuit {
         }
     }
 
+    /// The next descriptor, which stays in the ring.
     #[inline(always)]
-    pub fn receive(&mut self) -> Option<Frame> {
+    fn next_received(&mut self) -> Option<Descriptor> {
         if self.rx.known() == 0 && self.ready() == 0 {
             return None;
         }
         self.prefetch(PREFETCH_AHEAD);
-        let Descriptor { address, len, .. } = self.rx.pop()?;
-        if len > CACHE_LINE {
+        let next = self.rx.peek(0)?;
+        if next.len > CACHE_LINE && self.rx.known() > PREFETCH_REST_AHEAD {
             self.prefetch_rest();
         }
-        let (index, start) = (address / FRAME_SIZE as u64, address % FRAME_SIZE as u64);
-        let end = start + u64::from(len);
-        // The kernel never reports such a descriptor. The check is cheaper than the trust.
-        if end > FRAME_SIZE as u64 || !self.pool.holds(address) {
+        Some(next)
+    }
+
+    /// The kernel reports no other kind. The check is cheaper than the trust.
+    #[inline(always)]
+    fn is_in_own_frame(&self, Descriptor { address, len, .. }: Descriptor) -> bool {
+        address % FRAME_SIZE as u64 + u64::from(len) <= FRAME_SIZE as u64
+            && self.pool.holds(address)
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self) -> Option<Frame> {
+        let next = self.next_received()?;
+        self.rx.skip();
+        if !self.is_in_own_frame(next) {
             return None;
         }
+        let (index, start) = (
+            next.address / FRAME_SIZE as u64,
+            next.address % FRAME_SIZE as u64,
+        );
+        let end = start + u64::from(next.len);
         // SAFETY: we lent the frame through the fill ring, and the kernel has now given it back.
         Some(unsafe { self.pool.hand_out(index as usize, start as u16, end as u16) })
+    }
+
+    #[inline(always)]
+    pub fn receive_if(&mut self, read: impl FnOnce(&[u8]) -> bool) -> bool {
+        let Some(next) = self
+            .next_received()
+            .filter(|&next| self.is_in_own_frame(next))
+        else {
+            return false;
+        };
+        // SAFETY: the kernel has given the frame back, and nobody else has it yet.
+        if !read(unsafe {
+            std::slice::from_raw_parts(self.pool.address(next.address), next.len as usize)
+        }) {
+            return false;
+        }
+        self.rx.skip();
+        self.rx.publish();
+        // SAFETY: it is one of the pool's own, and has left the ring.
+        unsafe { self.pool.put((next.address / FRAME_SIZE as u64) as u32) };
+        true
+    }
+
+    /// # Safety
+    /// `write` reads nothing that it has not written, and overwrites all of the range that it returns.
+    #[inline(always)]
+    pub unsafe fn send_written(
+        &mut self,
+        write: impl FnOnce(&mut [u8; FRAME_SIZE]) -> Option<Range<usize>>,
+    ) -> bool {
+        let has_room = self.sending() < self.tx.capacity() && self.tap.is_none();
+        let Some(index) = self.pool.next_free().filter(|_| has_room) else {
+            return false;
+        };
+        let chunk = u64::from(index) * FRAME_SIZE as u64;
+        // SAFETY: a free frame is mapped and initialised, and has no other user.
+        let packet = write(unsafe { &mut *self.pool.address(chunk).cast_mut().cast() });
+        let Some(Range { start, end }) =
+            packet.filter(|packet| packet.start < packet.end && packet.end <= FRAME_SIZE)
+        else {
+            return false;
+        };
+        self.pool.take_next_free();
+        // SAFETY: as in `send`.
+        unsafe {
+            self.tx.push(Descriptor {
+                address: chunk + start as u64,
+                len: (end - start) as u32,
+                options: 0,
+            })
+        };
+        self.tx.publish();
+        self.collect_if_due();
+        true
     }
 
     #[inline(always)]
@@ -202,7 +270,7 @@ impl Circuit {
     }
 
     #[inline(always)]
-    pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
+    pub fn send(&mut self, frame: Frame) -> Result<(), Frame> {
         let is_full = self.sending() == self.tx.capacity() && !self.make_room();
         let len = frame.bytes().len() as u32;
         // An empty descriptor is invalid, and ixgbe never completes an invalid one.
@@ -246,7 +314,7 @@ impl Circuit {
         }
     }
 
-    /// Shows the kernel what was received and transmitted. It refills only when that is overdue, so
+    /// Shows the kernel what was received and sent. It refills only when that is overdue, so
     /// that a caller with idle moments can keep the work out of a packet's way. Returns whether
     /// frames were lent.
     #[inline]
@@ -256,7 +324,7 @@ impl Circuit {
         }
         self.tx.publish();
         self.rx.publish();
-        self.receive_target - self.receiving() >= self.busy_batch && self.refill()
+        self.is_overdue() && self.refill()
     }
 
     /// Collects completions, if no refill has done so for a while.
@@ -317,9 +385,9 @@ impl Circuit {
         };
     }
 
-    pub fn census(&mut self) -> Census {
+    pub fn frames(&mut self) -> FrameCounts {
         self.collect();
-        Census {
+        FrameCounts {
             total: self.pool.len(),
             free: self.pool.free(),
             receiving: self.receiving() + self.promotion.extra(),

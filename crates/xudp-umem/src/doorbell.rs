@@ -18,12 +18,24 @@ const SO_BUSY_POLL_BUDGET: libc::c_int = 70;
 
 /// What came of a [`Doorbell::kick`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
+#[must_use = "after a stalled kick, only another one makes the kernel send the rest"]
 pub struct Kick {
+    discarded: u32,
+    stalled: bool,
+}
+
+impl Kick {
     /// Frames that the device discarded, for want of carrier or room. They still complete.
-    pub discarded: u32,
-    /// The kernel takes no more for now, and nothing but another kick will make it go on.
-    pub stalled: bool,
+    #[inline]
+    pub fn discarded(&self) -> u32 {
+        self.discarded
+    }
+
+    /// Whether the kernel takes no more for now. Nothing but another kick will make it go on.
+    #[inline]
+    pub fn stalled(&self) -> bool {
+        self.stalled
+    }
 }
 
 /// The half of an AF_XDP socket that needs no lock. Its descriptor is the one for an XSKMAP, and
@@ -75,6 +87,12 @@ impl Doorbell {
         self.zero_copy
     }
 
+    /// The descriptor that the memory is registered on, which is also its first socket's.
+    #[doc(hidden)]
+    pub fn memory_fd(&self) -> BorrowedFd<'_> {
+        self.binding.memory_fd()
+    }
+
     /// Whether the RX ring has frames that no [`commit`](crate::Xsk::commit) has accounted for.
     #[inline]
     pub fn has_received(&self) -> bool {
@@ -83,12 +101,14 @@ impl Doorbell {
 
     /// Starts to watch for the next frame, for a caller that is about to spin.
     #[inline]
+    #[doc(hidden)]
     pub fn lookout(&self) -> Lookout<'_> {
         Lookout::new(&self.descriptors, self.rx.consumed(), self.memory)
     }
 
     /// The frames that the kernel has ever put in the RX ring, modulo 2^32.
     #[inline]
+    #[doc(hidden)]
     pub fn ever_received(&self) -> u32 {
         self.rx.produced()
     }
@@ -100,7 +120,7 @@ impl Doorbell {
     }
 
     /// Makes the kernel send what was committed, with as few system calls as the mode allows.
-    #[inline]
+    #[inline(always)]
     pub fn kick(&self) -> Kick {
         if self.zero_copy {
             let stalled = asks_for_wakeup(self.tx) && self.binding.wake_sender().is_err();
@@ -110,14 +130,29 @@ impl Doorbell {
             };
         }
         // Copy mode sends only inside the call, and only so many frames each time.
-        let goal = self.tx.produced();
-        let missing = || goal.wrapping_sub(self.tx.consumed()).cast_signed();
-        let (mut kick, mut left) = (Kick::default(), missing());
-        while left > 0 && !kick.stalled {
-            kick.discarded += u32::from(self.binding.wake_sender() == Err(libc::EBUSY));
-            kick.stalled = std::mem::replace(&mut left, missing()) == left;
+        let (before, goal) = (self.tx.consumed(), self.tx.produced());
+        if before == goal {
+            return Kick::default();
         }
-        kick
+        match self.binding.wake_sender() {
+            Ok(()) if self.tx.consumed() == goal => Kick::default(),
+            outcome => self.keep_kicking(outcome, before, goal),
+        }
+    }
+
+    #[cold]
+    fn keep_kicking(&self, mut outcome: Result<(), i32>, mut before: u32, goal: u32) -> Kick {
+        let mut kick = Kick::default();
+        loop {
+            kick.discarded += u32::from(outcome == Err(libc::EBUSY));
+            let now = self.tx.consumed();
+            let is_done = goal.wrapping_sub(now).cast_signed() <= 0;
+            kick.stalled = !is_done && now == before;
+            if is_done || kick.stalled {
+                return kick;
+            }
+            (before, outcome) = (now, self.binding.wake_sender());
+        }
     }
 
     /// Tells a driver that ran out of frames to look at the fill ring again, if it asks for that.
@@ -133,6 +168,7 @@ impl Doorbell {
     /// returns whether the kernel took the request. Interrupts go on as before: with
     /// `SO_PREFER_BUSY_POLL`, a kick no longer wakes a driver that sends from another loop.
     #[doc(alias = "SO_BUSY_POLL")]
+    #[must_use]
     pub fn enable_busy_poll(&self) -> bool {
         self.binding
             .try_set(libc::SOL_SOCKET, SO_BUSY_POLL_BUDGET, 64);

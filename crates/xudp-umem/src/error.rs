@@ -49,7 +49,7 @@ impl Error {
     }
 
     /// The system's error.
-    pub fn cause(&self) -> &io::Error {
+    pub fn io_error(&self) -> &io::Error {
         &self.cause
     }
 

@@ -18,12 +18,12 @@ const NO_TAG: u32 = u32::MAX;
 /// thread and outlive its socket. Dropping it sends it home, at the cost of two atomic operations
 /// that [`Xsk::recycle`](crate::Xsk::recycle) saves.
 ///
-/// Transmitting consumes it:
+/// Sending consumes it:
 ///
 /// ```compile_fail,E0382
 /// # fn f(xsk: &mut xudp_umem::Xsk) {
 /// let mut frame = xsk.alloc().unwrap();
-/// let _ = xsk.transmit(frame);
+/// let _ = xsk.send(frame);
 /// frame.append(b"too late");
 /// # }
 /// ```
@@ -40,6 +40,10 @@ pub struct Frame {
 unsafe impl Send for Frame {}
 // SAFETY: a shared frame only gives out shared bytes.
 unsafe impl Sync for Frame {}
+
+// The only state behind it that a panic could leave half done is the atomics of its arena.
+impl std::panic::UnwindSafe for Frame {}
+impl std::panic::RefUnwindSafe for Frame {}
 
 impl Frame {
     /// # Safety
@@ -173,14 +177,16 @@ impl Frame {
 
     /// Marks the frame with any value but `u32::MAX`. Unless the tag is taken off first,
     /// [`Xsk::on_tag_release`](crate::Xsk::on_tag_release) hears of it when the frame is dropped,
-    /// recycled or transmitted. This lets a caller count the frames that each client holds.
+    /// recycled or sent. This lets a caller count the frames that each client holds.
     #[inline]
+    #[doc(hidden)]
     pub fn set_tag(&mut self, tag: u32) {
         self.tag = tag;
     }
 
     /// Takes the tag off.
     #[inline]
+    #[doc(hidden)]
     pub fn take_tag(&mut self) -> Option<u32> {
         Some(std::mem::replace(&mut self.tag, NO_TAG)).filter(|&tag| tag != NO_TAG)
     }

@@ -13,16 +13,16 @@
 //!   free list ◄──────────── recycle, or drop ─────── Frame      (the application's)
 //!     ▲  └───────────────── alloc ─────────────────►  │
 //!     └── completion ring ◄── kernel ◄── TX ring ◄────┘
-//!              commit                         transmit
+//!              commit                             send
 //! ```
 //!
 //! Frames are allocated once. The free list hands out the most recently used first, while it is
 //! still in the cache.
 //!
 //! ```no_run
-//! use xudp_umem::{Mode, Umem};
+//! use xudp_umem::{BindMode, Umem};
 //!
-//! let mut xsk = Umem::builder().numa_node(Some(0)).build()?.bind("eth1", 0, Mode::Best)?;
+//! let mut xsk = Umem::builder().numa_node(Some(0)).build()?.bind("eth1", 0, BindMode::Auto)?;
 //! // Put `xsk.doorbell()`'s descriptor in your XDP program's XSKMAP here.
 //! while let Some(mut frame) = xsk.receive() {
 //!     if let Some((destination, rest)) = frame.bytes_mut().split_first_chunk_mut::<6>()
@@ -30,22 +30,28 @@
 //!     {
 //!         std::mem::swap(destination, source);
 //!     }
-//!     if let Err(refused) = xsk.transmit(frame) {
+//!     if let Err(refused) = xsk.send(frame) {
 //!         xsk.recycle(refused);
 //!     }
 //! }
 //! xsk.commit();
-//! xsk.doorbell().kick();
+//! if xsk.doorbell().kick().stalled() {
+//!     // Kick again soon.
+//! }
 //! # Ok::<(), xudp_umem::Error>(())
 //! ```
 //!
-//! No XDP program is loaded here. The rings do not survive `fork`: a child must neither use nor
-//! drop what it inherits.
+//! No XDP program is loaded here. The rings do not survive `fork`: a child may drop what it inherits,
+//! and faults if it touches a ring. Frames in reserved huge pages read as zeros there.
+//!
+//! Items that this manual does not show serve `xudp` alone, and any release may change them.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
 mod circuit;
+mod counts;
 mod doorbell;
 mod error;
+mod fork;
 mod frame;
 mod libxdp;
 mod lookout;
@@ -58,13 +64,14 @@ mod ring;
 mod umem;
 mod xsk;
 
-pub use circuit::{Census, Direction};
+pub use circuit::Direction;
+pub use counts::FrameCounts;
 pub use doorbell::{Doorbell, Kick};
 pub use error::{Error, Step};
 pub use frame::Frame;
 pub use lookout::Lookout;
 pub use mapping::Placement;
-pub use umem::{Mode, Umem, UmemBuilder};
+pub use umem::{BindMode, Umem, UmemBuilder};
 pub use xsk::Xsk;
 
 /// The bytes of one frame. An 82599 rounds a smaller one down to 1024 usable bytes.

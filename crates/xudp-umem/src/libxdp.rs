@@ -13,9 +13,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use libxdp_sys::{xsk_ring_cons, xsk_ring_prod, xsk_socket, xsk_umem};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use rustix::net::SendFlags;
 use xsk_rs::config::{SocketConfig, UmemConfig};
 
 use crate::circuit::{CompletionRing, FillRing, RxRing, TxRing};
+use crate::fork::{Placeholder, Withheld};
 use crate::pool::Lease;
 use crate::ring::{Consumer, Indices, Producer, Ring};
 use crate::{Error, Step};
@@ -44,15 +46,15 @@ impl RingPair {
     /// # Safety
     /// libxdp has mapped the rings with entries of type `T`, this is the only call for them, and
     /// they stay mapped while the results are in use.
-    unsafe fn open<T: Copy>(&self) -> (Producer<T>, Consumer<T>) {
+    unsafe fn open<T: Copy>(&self, withheld: &mut Vec<Withheld>) -> (Producer<T>, Consumer<T>) {
         // SAFETY: libxdp has initialised both; the rest is the caller's promise.
         unsafe {
             let (p, c) = (&*self.producer(), &*self.consumer());
-            let ring = |producer: *mut u32, consumer, flags, entries: *mut T, len: u32| {
+            let mut ring = |producer: *mut u32, consumer, flags, entries: *mut T, len: u32| {
                 // A mapping would keep the queue bound for as long as a forked child lives. The
                 // producer's index is the first thing in it.
                 let bytes = entries.add(len as usize).addr() - producer.addr();
-                libc::madvise(producer.cast(), bytes, libc::MADV_DONTFORK);
+                withheld.extend(Withheld::new(producer.cast(), bytes, Placeholder::NoAccess));
                 Ring::new(Indices::new(producer, consumer, flags), entries, len)
             };
             (
@@ -84,6 +86,9 @@ pub(crate) struct Registration {
     umem: Mutex<*mut xsk_umem>,
     /// The fill and completion rings of the first socket.
     first_rings: RingPair,
+    /// Those rings' ranges, until that socket takes them over.
+    withheld: Mutex<Vec<Withheld>>,
+    fd: libc::c_int,
     _memory: Lease,
 }
 
@@ -114,7 +119,7 @@ impl Registration {
         config: UmemConfig,
     ) -> Result<(Self, FillRing, CompletionRing), Error> {
         let first_rings = RingPair::new();
-        let mut umem = ptr::null_mut();
+        let (mut umem, fd) = (ptr::null_mut(), socket.as_raw_fd());
         // SAFETY: the lease keeps the memory mapped, and the rings outlive the UMEM. libxdp takes
         // the descriptor over, and closes it if it fails.
         let status = unsafe {
@@ -135,12 +140,15 @@ impl Registration {
                 cause,
             )
         })?;
+        let mut withheld = Vec::new();
         // SAFETY: libxdp has just mapped them, with addresses as entries.
-        let (fill, completion) = unsafe { first_rings.open() };
+        let (fill, completion) = unsafe { first_rings.open(&mut withheld) };
         Ok((
             Self {
                 umem: Mutex::new(umem),
                 first_rings,
+                withheld: Mutex::new(withheld),
+                fd,
                 _memory: memory,
             },
             fill,
@@ -151,12 +159,22 @@ impl Registration {
     fn lock(&self) -> MutexGuard<'_, *mut xsk_umem> {
         self.umem.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn take_withheld(&self) -> Vec<Withheld> {
+        std::mem::take(&mut self.withheld.lock().unwrap_or_else(PoisonError::into_inner))
+    }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        drop(self.take_withheld());
         // SAFETY: each socket held a reference to us, so none is left.
-        unsafe { libxdp_sys::xsk_umem__delete(*self.lock()) };
+        if unsafe { libxdp_sys::xsk_umem__delete(*self.lock()) } == -libc::EBUSY {
+            // libxdp still counts a socket that it failed to create. The descriptor is also the
+            // first socket's, and would keep that queue bound.
+            // SAFETY: libxdp has left it open, and is not called on this UMEM again.
+            unsafe { libc::close(self.fd) };
+        }
     }
 }
 
@@ -165,6 +183,7 @@ pub(crate) struct Binding {
     socket: *mut xsk_socket,
     fd: libc::c_int,
     registration: Arc<Registration>,
+    withheld: Vec<Withheld>,
     _rings: [RingPair; 2],
 }
 
@@ -213,12 +232,13 @@ impl Binding {
                 &config.into(),
             )
         })?;
+        let mut withheld = registration.take_withheld();
         // SAFETY: libxdp has just mapped the TX and RX rings and, as the queue is a new one for this
         // UMEM, a later socket's fill and completion rings.
         let ((tx, rx), own, fd) = unsafe {
             (
-                packets.open(),
-                (!is_first).then(|| addresses.open()),
+                packets.open(&mut withheld),
+                (!is_first).then(|| addresses.open(&mut withheld)),
                 libxdp_sys::xsk_socket__fd(socket),
             )
         };
@@ -226,6 +246,7 @@ impl Binding {
             socket,
             fd,
             registration: Arc::clone(registration),
+            withheld,
             _rings: [packets, addresses],
         };
         // libxdp opens a later socket without this, and a child would keep the queue bound. Setting
@@ -234,9 +255,15 @@ impl Binding {
         Ok((binding, BoundRings { rx, tx, own }))
     }
 
+    #[inline]
     pub fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: libxdp closes it in our `drop`, or later.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+
+    pub fn memory_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is closed when the registration is dropped, which we prevent.
+        unsafe { BorrowedFd::borrow_raw(self.registration.fd) }
     }
 
     /// Reads an option that consists of `N` words.
@@ -272,26 +299,11 @@ impl Binding {
     }
 
     /// Asks the kernel to send. xsk-rs's call for this hides the errors that say "ask again".
-    #[inline]
+    #[inline(always)]
     pub fn wake_sender(&self) -> Result<(), i32> {
-        // SAFETY: no buffer and no address are passed. The raw call skips the C library's
-        // cancellation point, which costs two atomic operations.
-        let status = unsafe {
-            libc::syscall(
-                libc::SYS_sendto,
-                self.fd as usize,
-                0usize,
-                0usize,
-                libc::MSG_DONTWAIT as usize,
-                0usize,
-                0usize,
-            )
-        };
-        if status < 0 {
-            Err(nix::errno::Errno::last_raw())
-        } else {
-            Ok(())
-        }
+        // rustix inlines the call. The C library's is a cancellation point, at two atomic operations.
+        let sent = rustix::net::send(self.fd(), &[], SendFlags::DONTWAIT);
+        sent.map(drop).map_err(rustix::io::Errno::raw_os_error)
     }
 
     /// Asks the driver to look at the fill ring. It fails only while the device cannot receive.
@@ -312,6 +324,7 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
+        self.withheld.clear();
         let _serialised = self.registration.lock();
         // SAFETY: everything that uses the rings holds a reference to us, so nothing does any more.
         unsafe { libxdp_sys::xsk_socket__delete(self.socket) };

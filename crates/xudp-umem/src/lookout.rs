@@ -1,7 +1,7 @@
 //! Fetching a packet before it is announced.
+#![allow(unsafe_code)]
 
 use crate::FRAME_SIZE;
-use crate::circuit::prefetch;
 use crate::ring::Glimpse;
 
 const CACHE_LINE: usize = 64;
@@ -11,6 +11,7 @@ const CACHE_LINE: usize = 64;
 /// A reader that waits for the ring's index then misses the cache three times in a row: on the
 /// index, the descriptor and the packet. But the kernel writes them in the opposite order, and the
 /// index some hundred nanoseconds after the rest, so a spinning reader can have the other two by then.
+#[doc(hidden)]
 pub struct Lookout<'a> {
     descriptors: &'a Glimpse,
     position: u32,
@@ -38,10 +39,22 @@ impl<'a> Lookout<'a> {
         if std::mem::replace(&mut self.seen, (address, len)) != (address, len) {
             let packet = self.memory.wrapping_add(address as usize);
             for offset in (0..FRAME_SIZE.min(len as usize)).step_by(CACHE_LINE) {
-                prefetch(std::ptr::without_provenance(packet.wrapping_add(offset)));
+                prefetch_to_write(packet.wrapping_add(offset));
             }
         }
     }
+}
+
+/// The frame is the next to be written once it is read, and this spares asking for its lines twice.
+#[inline]
+fn prefetch_to_write(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults. CPUs without this one take it as a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 impl std::fmt::Debug for Lookout<'_> {

@@ -6,6 +6,8 @@ use std::ptr::{self, NonNull};
 
 use libc::{c_int, c_ulong};
 
+use crate::fork::{Placeholder, Withheld};
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Where the memory ended up, as the kernel reports it.
@@ -39,6 +41,7 @@ pub(crate) struct Mapping {
     region_len: usize,
     start: NonNull<u8>,
     len: usize,
+    withheld: Option<Withheld>,
 }
 
 // SAFETY: it is only an address range; who may touch which bytes is the pool's business.
@@ -87,12 +90,14 @@ impl Mapping {
 
     fn in_huge_pages(len: usize, node: Option<u32>) -> io::Result<Self> {
         let len = len.next_multiple_of(HUGE_PAGE);
-        let mapping = Self::reserve(len, len, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)?;
+        let mut mapping = Self::reserve(len, len, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)?;
         if let Some(node) = node {
             mapping.set_policy(libc::MPOL_BIND, node)?;
         }
         // `fork` copies pinned pages at once, and would fail for want of spare huge ones.
-        mapping.advise(libc::MADV_DONTFORK)?;
+        // SAFETY: we have just mapped it.
+        let withheld = unsafe { Withheld::new(mapping.start.as_ptr(), len, Placeholder::Zeros) };
+        mapping.withheld = Some(withheld?);
         // Unlike touching the pages, this fails with an error if the node has none.
         mapping.advise(libc::MADV_POPULATE_WRITE)?;
         Ok(mapping)
@@ -116,6 +121,7 @@ impl Mapping {
             region_len,
             start,
             len,
+            withheld: None,
         })
     }
 
@@ -187,6 +193,7 @@ fn check(status: libc::c_long) -> io::Result<()> {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.withheld = None;
         // SAFETY: the region is ours, and the pool drops it only after the last frame. Pages that a
         // NIC may still write stay pinned by the kernel.
         unsafe { libc::munmap(self.region.as_ptr(), self.region_len) };

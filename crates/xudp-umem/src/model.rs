@@ -166,7 +166,7 @@ proptest! {
     #[test]
     fn frames_are_conserved_and_have_one_owner(
         before_wrap in 0..100u32,
-        steps in prop::collection::vec((0..11u8, 0..3usize, any::<usize>()), 0..2000),
+        steps in prop::collection::vec((0..13u8, 0..3usize, any::<usize>()), 0..2000),
     ) {
         let mut sockets = sockets(3, 0u32.wrapping_sub(before_wrap));
         // Each held frame with the mark that it was given, which a second owner would overwrite.
@@ -184,11 +184,27 @@ proptest! {
                 },
                 3 => held.extend(circuit.alloc().and_then(|mut frame| frame.append(&mark).then_some((frame, mark)))),
                 4 => {
-                    let refused = take().and_then(|(frame, mark)| Some((circuit.transmit(frame).err()?, mark)));
+                    let refused = take().and_then(|(frame, mark)| Some((circuit.send(frame).err()?, mark)));
                     held.extend(refused);
                 }
                 5 => take().into_iter().for_each(|(frame, _)| circuit.pool.recycle(frame)),
                 6 => drop(take()),
+                10 => {
+                    let (mut seen, wanted) = (None, pick % 4 > 0);
+                    let took = circuit.receive_if(|packet| {
+                        seen = packet.try_into().ok();
+                        wanted
+                    });
+                    prop_assert_eq!((seen, took), (expected[socket].front().copied(), wanted && seen.is_some()));
+                    expected[socket].drain(..usize::from(took));
+                }
+                // SAFETY: it only writes, and all of its range.
+                11 => drop(unsafe {
+                    circuit.send_written(|frame| {
+                        frame[HEADROOM..][..8].copy_from_slice(&mark);
+                        (pick % 4 > 0).then_some(HEADROOM..HEADROOM + 8)
+                    })
+                }),
                 7 => kernel.send(pick % 2 == 0),
                 9 => (0..pick % 12).for_each(|_| kernel.take_frame()),
                 8 => drop(circuit.commit()),
@@ -199,9 +215,9 @@ proptest! {
         let chunks: HashSet<_> = held.iter().map(|(frame, _)| frame.chunk()).collect();
         prop_assert_eq!(chunks.len(), held.len());
         sockets.iter_mut().for_each(|(circuit, _)| circuit.collect());
-        let counts: Vec<_> = sockets.iter_mut().map(|(circuit, _)| circuit.census()).collect();
-        prop_assert_eq!(counts.iter().map(|census| census.held).sum::<i64>(), held.len() as i64);
-        let elsewhere: u32 = counts.iter().map(|census| census.free + census.receiving + census.sending).sum();
+        let counts: Vec<_> = sockets.iter_mut().map(|(circuit, _)| circuit.frames()).collect();
+        prop_assert_eq!(counts.iter().map(|frames| frames.held).sum::<i64>(), held.len() as i64);
+        let elsewhere: u32 = counts.iter().map(|frames| frames.free + frames.receiving + frames.sending).sum();
         prop_assert_eq!(elsewhere + held.len() as u32, 3 * FRAMES);
     }
 }
@@ -236,12 +252,12 @@ fn no_safe_call_shows_an_earlier_packet() {
 fn empty_frames_and_those_of_another_umem_are_handed_back() {
     let (mut ours, mut theirs) = (sockets(1, 0), sockets(1, 0));
     let empty = ours[0].0.alloc().unwrap();
-    assert!(ours[0].0.transmit(empty).is_err());
+    assert!(ours[0].0.send(empty).is_err());
     let mut stranger = theirs[0].0.alloc().unwrap();
     assert!(stranger.append(b"x"));
-    let stranger = ours[0].0.transmit(stranger).unwrap_err();
+    let stranger = ours[0].0.send(stranger).unwrap_err();
     ours[0].0.pool.recycle(stranger);
-    assert_eq!((ours[0].0.census().held, theirs[0].0.census().held), (0, 0));
+    assert_eq!((ours[0].0.frames().held, theirs[0].0.frames().held), (0, 0));
 }
 
 #[test]

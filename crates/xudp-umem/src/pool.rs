@@ -240,6 +240,23 @@ impl Pool {
     }
 
     #[inline(always)]
+    pub fn next_free(&self) -> Option<u32> {
+        self.free.last().copied()
+    }
+
+    #[inline(always)]
+    pub fn take_next_free(&mut self) {
+        self.free.pop();
+    }
+
+    /// # Safety
+    /// It is one of this pool's frames, which nobody else owns, the kernel included.
+    #[inline(always)]
+    pub unsafe fn put(&mut self, index: u32) {
+        self.free.push(index);
+    }
+
+    #[inline(always)]
     pub fn alloc(&mut self, start: u16) -> Option<Frame> {
         let index = self.free.pop()?;
         // SAFETY: it was on the free list, where each frame is at most once and has no other owner.

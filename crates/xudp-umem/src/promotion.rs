@@ -67,7 +67,7 @@ impl Promotion {
             (first..).zip(pool.take(end.saturating_sub(first).min(most).min(room)))
         {
             let position = kernel.wrapping_add(ahead);
-            // SAFETY: the entry is published and not received yet, and both frames stay lent.
+            // SAFETY: the entry is pushed and not received yet, and both frames stay lent.
             let idle = unsafe { fill.overwrite(position, u64::from(fresh) * FRAME_SIZE as u64) };
             self.undecided.push_back(Swap {
                 position,

@@ -278,11 +278,17 @@ impl<T: Copy> Consumer<T> {
         (0..count).map(move |ahead| unsafe { ring.entry(first.wrapping_add(ahead)).read() })
     }
 
+    /// Passes over the entry that `peek(0)` has just shown.
     #[inline]
-    pub fn pop(&mut self) -> Option<T> {
-        let entry = self.peek(0)?;
+    pub fn skip(&mut self) {
+        debug_assert!(self.known() > 0);
         self.next = self.next.wrapping_add(1);
-        Some(entry)
+    }
+
+    /// For the models' kernels.
+    #[allow(dead_code)]
+    pub fn pop(&mut self) -> Option<T> {
+        self.peek(0).inspect(|_| self.skip())
     }
 
     #[inline]

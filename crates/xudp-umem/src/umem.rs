@@ -21,9 +21,9 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 /// Whether the NIC should use the UMEM directly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Mode {
+pub enum BindMode {
     /// Zero-copy if the driver can, else copy.
-    Best,
+    Auto,
     /// Zero-copy, or an error. Attach the XDP program natively first.
     ZeroCopy,
     /// Copy. Use this with generic XDP, where a zero-copy bind succeeds and receives nothing.
@@ -75,7 +75,7 @@ impl UmemBuilder {
     }
 
     /// Sets how many sockets will share the memory, up to 64; one by default. Each has its own
-    /// frames, and can transmit those of the others.
+    /// frames, and can send those of the others.
     pub fn sockets(mut self, sockets: u32) -> Self {
         self.sockets = sockets;
         self
@@ -187,7 +187,7 @@ impl Umem {
     /// Binds the next of the sockets to a queue, waiting up to two seconds for a socket that is
     /// closing to let go of it. Later sockets take the mode of the first. After a failure the
     /// memory can be bound again.
-    pub fn bind(&mut self, interface: &str, queue: u32, mode: Mode) -> Result<Xsk, Error> {
+    pub fn bind(&mut self, interface: &str, queue: u32, mode: BindMode) -> Result<Xsk, Error> {
         let failed = |cause| {
             Error::new(
                 Step::Bind,
@@ -259,12 +259,12 @@ impl Umem {
         &self,
         interface: &CString,
         queue: u32,
-        mode: Mode,
+        mode: BindMode,
     ) -> io::Result<(Binding, BoundRings)> {
         let mode = match mode {
-            Mode::Best => BindFlags::empty(),
-            Mode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
-            Mode::Copy => BindFlags::XDP_COPY,
+            BindMode::Auto => BindFlags::empty(),
+            BindMode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
+            BindMode::Copy => BindFlags::XDP_COPY,
         };
         let config = SocketConfig::builder()
             .rx_queue_size(self.sizes.receive_ring)

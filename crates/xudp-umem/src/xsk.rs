@@ -1,17 +1,20 @@
 //! A bound socket's rings.
 
+use std::ops::Range;
+
 use crate::circuit::Circuit;
-use crate::{Census, Direction, Doorbell, Frame};
+use crate::{Direction, Doorbell, FRAME_SIZE, Frame, FrameCounts};
 
 /// An AF_XDP socket's frames and rings, bound to one queue.
 ///
-/// [`receive`](Self::receive) and [`transmit`](Self::transmit) touch no index that the kernel
-/// reads. End each batch with [`commit`](Self::commit) and, after transmitting,
+/// [`receive`](Self::receive) and [`send`](Self::send) touch no index that the kernel
+/// reads. End each batch with [`commit`](Self::commit) and, after sending,
 /// [`Doorbell::kick`].
 pub struct Xsk {
     circuit: Circuit,
     doorbell: Doorbell,
     receive_capacity: u32,
+    generation: u32,
 }
 
 impl Xsk {
@@ -20,6 +23,7 @@ impl Xsk {
             circuit,
             doorbell,
             receive_capacity,
+            generation: crate::fork::generation(),
         }
     }
 
@@ -43,6 +47,7 @@ impl Xsk {
 
     /// A free frame, with an empty packet at [`HEADROOM`](crate::HEADROOM).
     #[inline(always)]
+    #[must_use]
     pub fn alloc(&mut self) -> Option<Frame> {
         self.circuit.alloc()
     }
@@ -50,8 +55,39 @@ impl Xsk {
     /// Queues a frame for sending. Hands it back if it is empty, lies in another UMEM, or
     /// [`send_capacity`](Self::send_capacity) frames are in flight.
     #[inline(always)]
-    pub fn transmit(&mut self, frame: Frame) -> Result<(), Frame> {
-        self.circuit.transmit(frame)
+    pub fn send(&mut self, frame: Frame) -> Result<(), Frame> {
+        self.circuit.send(frame)
+    }
+
+    /// Shows `read` the next packet. If it returns true, the frame is received, freed and committed,
+    /// though not refilled.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn receive_if(&mut self, read: impl FnOnce(&[u8]) -> bool) -> bool {
+        self.circuit.receive_if(read)
+    }
+
+    /// Lends `write` a free frame, and sends and commits the range that it returns. Returns false if
+    /// that takes more than the usual steps.
+    ///
+    /// # Safety
+    /// The frame holds earlier packets. `write` reads none of that, and overwrites all of its range.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub unsafe fn send_written(
+        &mut self,
+        write: impl FnOnce(&mut [u8; FRAME_SIZE]) -> Option<Range<usize>>,
+    ) -> bool {
+        // SAFETY: the promise is the same.
+        unsafe { self.circuit.send_written(write) }
+    }
+
+    /// Whether a [`commit`](Self::commit) would refill.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_overdue(&self) -> bool {
+        self.circuit.is_overdue()
     }
 
     /// Frees a frame. This is a drop, but cheaper for a frame whose home is this socket.
@@ -60,7 +96,7 @@ impl Xsk {
         self.circuit.pool.recycle(frame);
     }
 
-    /// Shows the kernel what was received and transmitted, and refills if that is overdue.
+    /// Shows the kernel what was received and sent, and refills if that is overdue.
     #[inline]
     pub fn commit(&mut self) {
         if self.circuit.commit() {
@@ -86,29 +122,31 @@ impl Xsk {
 
     /// Like [`collect`](Self::collect), once enough frames are in flight to be worth it.
     #[inline]
+    #[doc(hidden)]
     pub fn collect_if_due(&mut self) {
         self.circuit.collect_if_due();
     }
 
-    /// Whether the frame lies in this socket's UMEM, so that it can be transmitted here.
+    /// Whether the frame lies in this socket's UMEM, so that it can be sent here.
     #[inline]
-    pub fn can_transmit(&self, frame: &Frame) -> bool {
+    pub fn can_send(&self, frame: &Frame) -> bool {
         self.circuit.pool.shares_arena(frame)
     }
 
     /// Whether the frame came from this socket.
     #[inline]
+    #[doc(hidden)]
     pub fn is_home_of(&self, frame: &Frame) -> bool {
         self.circuit.pool.is_home_of(frame)
     }
 
     /// The frames on the free list.
     #[inline]
-    pub fn free(&self) -> u32 {
+    pub fn free_frames(&self) -> u32 {
         self.circuit.pool.free()
     }
 
-    /// The frames that were transmitted and not collected yet.
+    /// The frames that were sent and not collected yet.
     #[inline]
     pub fn sending(&self) -> u32 {
         self.circuit.sending()
@@ -128,6 +166,7 @@ impl Xsk {
     /// The frames ever lent for receiving, modulo 2^32. An XDP program that redirects fewer than
     /// this in all never runs the driver dry.
     #[inline]
+    #[doc(hidden)]
     pub fn ever_lent(&self) -> u32 {
         self.circuit.ever_lent()
     }
@@ -139,12 +178,13 @@ impl Xsk {
     }
 
     /// Counts the frames.
-    pub fn census(&mut self) -> Census {
-        self.circuit.census()
+    pub fn frames(&mut self) -> FrameCounts {
+        self.circuit.frames()
     }
 
     /// Shows `tap` every frame from now on: a received one before it is handed out, and a
-    /// transmitted one at its [`commit`](Self::commit). Without a tap, a batch costs one branch.
+    /// sent one at its [`commit`](Self::commit). Without a tap, a batch costs one branch.
+    #[doc(hidden)]
     pub fn set_tap(&mut self, tap: impl FnMut(Direction, &[u8]) + Send + Sync + 'static) {
         self.circuit.tap = Some(Box::new(tap));
     }
@@ -152,8 +192,19 @@ impl Xsk {
     /// Calls `hook` with the [tag](Frame::set_tag) of each of this socket's frames that the
     /// application lets go, on whichever thread that happens. Returns false, and changes nothing,
     /// if there is a hook already.
+    #[doc(hidden)]
     pub fn on_tag_release(&mut self, hook: impl Fn(u32) + Send + Sync + 'static) -> bool {
         self.circuit.pool.set_tag_hook(Box::new(hook))
+    }
+}
+
+/// Sends home what it has sent for other sockets. Frames still in flight are lost to them.
+impl Drop for Xsk {
+    fn drop(&mut self) {
+        // A forked child does not have the rings.
+        if self.generation == crate::fork::generation() {
+            self.circuit.collect();
+        }
     }
 }
 
@@ -161,7 +212,7 @@ impl std::fmt::Debug for Xsk {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Xsk")
             .field("doorbell", &self.doorbell)
-            .field("free", &self.free())
+            .field("free", &self.free_frames())
             .finish()
     }
 }

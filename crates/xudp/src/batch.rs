@@ -208,7 +208,7 @@ impl UdpSocket {
         self.engine.recv_batch(Scope::Socket, buffers, meta)
     }
 
-    /// Sends the messages in order, with one system call on the fast path.
+    /// Sends the messages in order, with as few system calls as the driver allows.
     ///
     /// A message that cannot be sent fails alone. `WouldBlock` also fails those behind it.
     #[doc(alias = "sendmmsg")]

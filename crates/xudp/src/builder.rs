@@ -151,7 +151,7 @@ impl Builder {
     /// [`reuse_port`](Self::reuse_port), are the socket's and not the builder's. Groups that it has
     /// joined already arrive through the kernel. What is later set through a duplicate of its
     /// descriptor does not reach the fast path.
-    pub fn adopt(&self, socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
+    pub fn from_std(&self, socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
         let settings = self.settings()?;
         Self::finish(Twin::adopt(socket, self.timestamps)?, &settings)
     }
@@ -191,6 +191,7 @@ impl Builder {
             steering: or_env(steering, "XUDP_STEERING")? == Some(Switch::On),
             timestamps: self.timestamps,
             exclusive_multicast: self.exclusive_multicast,
+            shares_port: self.reuse_address || self.reuse_port,
         })
     }
 }

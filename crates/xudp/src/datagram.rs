@@ -133,7 +133,7 @@ impl Datagram {
         }
     }
 
-    /// Puts `bytes` before the payload. A frame has room for at least 200 bytes.
+    /// Puts `bytes` before the payload. A frame has room for at least 190 bytes.
     #[inline]
     pub fn prepend(&mut self, bytes: &[u8]) {
         #[cfg(xdp)]
@@ -265,7 +265,7 @@ pub struct SendError {
 
 impl SendError {
     /// Why it was refused.
-    pub fn error(&self) -> &io::Error {
+    pub fn io_error(&self) -> &io::Error {
         &self.error
     }
 

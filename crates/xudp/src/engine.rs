@@ -16,8 +16,8 @@ use crate::sink::{ManyBuffers, ManyOwned, OneBuffer};
 use crate::stats_handle::LastStats;
 use crate::twin::{self, Twin};
 use crate::{
-    BatchError, Counter, Datagram, Flags, Message, Mode, Path, Reason, ReasonKind, RecvMeta,
-    SendError, Stats, lock,
+    BatchError, Counter, Datagram, Flags, Message, Mode, Path, Reason, RecvMeta, SendError, Stats,
+    lock,
 };
 
 /// Which part of a socket a call works on.
@@ -44,7 +44,7 @@ pub(crate) struct Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if let Some(last) = self.last_stats.get() {
-            *lock(last) = self.stats();
+            last.raise_to(&self.stats());
         }
     }
 }
@@ -65,7 +65,7 @@ macro_rules! prefer_fast {
 )]
 impl Engine {
     pub fn new(twin: Twin, settings: &Settings) -> io::Result<Self> {
-        let asked = || Path::kernel(Reason::new(ReasonKind::Requested, "the mode is `kernel`"));
+        let asked = || Path::kernel(Reason::requested());
         #[cfg(xdp)]
         let (fast, declined) = match settings.mode {
             Mode::Kernel => (None, asked()),
@@ -172,7 +172,7 @@ impl Engine {
         self.claim_if_inherited();
         let counted = u64::from(!flags.contains(Flags::PEEK));
         sink.read_twin(&self.twin, flags, |_| {
-            self.twin.count(Counter::ReceivedFastPathOff, counted)
+            self.twin.count(Counter::ReceivedKernelOnly, counted)
         })
     }
 
@@ -259,7 +259,7 @@ impl Engine {
             .map(|()| len));
         probe!(send Some(len));
         self.twin
-            .send(message, flags, Counter::SentFastPathOff)
+            .send(message, flags, Counter::SentKernelOnly)
             .map(|()| len)
     }
 
@@ -268,7 +268,7 @@ impl Engine {
         probe!(send messages.first().map(|first| first.payload.len()));
         BatchError::collect(messages.len(), |position| {
             self.twin
-                .send(&messages[position], Flags::NONE, Counter::SentFastPathOff)
+                .send(&messages[position], Flags::NONE, Counter::SentKernelOnly)
         })
     }
 
@@ -313,7 +313,7 @@ impl Engine {
             self.twin.send(
                 &Message::of(&batch[position]),
                 Flags::NONE,
-                Counter::SentFastPathOff,
+                Counter::SentKernelOnly,
             )
         })
     }

@@ -243,7 +243,7 @@ impl RecvMeta {
 
     /// The index of the interface that it came in on. `None` where the system does not tell.
     #[inline]
-    pub fn interface(&self) -> Option<u32> {
+    pub fn interface_index(&self) -> Option<u32> {
         Some(self.envelope.interface).filter(|&index| index != 0)
     }
 
@@ -288,7 +288,7 @@ impl std::fmt::Debug for RecvMeta {
             .field("full_len", &self.full_len)
             .field("peer", &self.peer())
             .field("local_ip", &self.local_ip())
-            .field("interface", &self.interface())
+            .field("interface_index", &self.interface_index())
             .field("queue", &self.queue())
             .field("traffic_class", &self.traffic_class())
             .field("timestamp", &self.timestamp())

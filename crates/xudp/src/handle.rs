@@ -49,6 +49,7 @@ impl UdpSocket {
     /// }
     /// # Ok(()) }
     /// ```
+    #[must_use = "dropping the handles closes the socket"]
     pub fn split(self) -> Vec<QueueHandle> {
         let mut places: Vec<_> = self.engine.queue_places().into_iter().map(Some).collect();
         if places.is_empty() {
@@ -118,6 +119,30 @@ impl QueueHandle {
     pub fn send_to<A: ToSocketAddrs>(&mut self, buf: &[u8], addr: A) -> io::Result<usize> {
         let message = Message::new(buf).to(first_address(addr)?);
         self.socket.engine.send(self.scope(), &message, Flags::NONE)
+    }
+
+    /// Like [`UdpSocket::peek_from`].
+    pub fn peek_from(&mut self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.socket.engine.recv_from(self.scope(), buf, Flags::PEEK)
+    }
+
+    /// Like [`UdpSocket::recv`].
+    #[inline]
+    pub fn recv(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        self.recv_from(buf).map(|(len, _)| len)
+    }
+
+    /// Like [`UdpSocket::peek`].
+    pub fn peek(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        self.peek_from(buf).map(|(len, _)| len)
+    }
+
+    /// Like [`UdpSocket::send`].
+    #[inline]
+    pub fn send(&mut self, buf: &[u8]) -> io::Result<usize> {
+        self.socket
+            .engine
+            .send(self.scope(), &Message::new(buf), Flags::NONE)
     }
 
     /// Like [`UdpSocket::recv_batch`].

@@ -7,7 +7,7 @@ use std::sync::Arc;
 #[cfg(xdp)]
 use crate::fast::{Device, Hold};
 use crate::settings::or_env;
-use crate::{InterfacePath, Polling, Queues, Reason};
+use crate::{InterfacePath, Mode, Polling, Queues, Reason};
 
 /// What opening an interface is asked for.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +35,7 @@ pub struct Interface(pub(crate) Hold);
 /// Settings for an [`Interface`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct InterfaceBuilder(DeviceRequest);
+pub struct InterfaceBuilder(DeviceRequest, Option<Mode>);
 
 /// Where an interface's frames are. The four places add up to the [`total`](Self::total),
 /// except while interfaces that share memory are sending each other's frames.
@@ -84,10 +84,13 @@ impl Interface {
 
     /// Chooses settings before opening.
     pub fn builder(name: &str) -> InterfaceBuilder {
-        InterfaceBuilder(DeviceRequest {
-            name: name.to_owned(),
-            ..DeviceRequest::default()
-        })
+        InterfaceBuilder(
+            DeviceRequest {
+                name: name.to_owned(),
+                ..DeviceRequest::default()
+            },
+            None,
+        )
     }
 
     /// The kernel's index of the interface.
@@ -130,9 +133,11 @@ impl InterfaceBuilder {
         self
     }
 
-    /// Fails unless the driver does zero-copy.
-    pub fn require_zero_copy(mut self, required: bool) -> Self {
-        self.0.zero_copy = required;
+    /// Sets how much to insist on. The default is `XUDP_MODE`. With [`Mode::ZeroCopy`], opening fails
+    /// unless the driver does that. With [`Mode::Kernel`] it fails without touching the NIC, for the
+    /// reason [`Requested`](crate::ReasonKind::Requested).
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.1 = Some(mode);
         self
     }
 
@@ -164,8 +169,13 @@ impl InterfaceBuilder {
     }
 
     fn open_all<const N: usize>(builders: [Self; N]) -> io::Result<[Interface; N]> {
+        let modes = builders.each_ref().map(|builder| builder.1);
         let mut requests = builders.map(|builder| builder.0);
-        for request in &mut requests {
+        for (request, mode) in requests.iter_mut().zip(modes) {
+            match or_env(mode, "XUDP_MODE")? {
+                Some(Mode::Kernel) => return Err(Reason::requested().into()),
+                mode => request.zero_copy = mode == Some(Mode::ZeroCopy),
+            }
             request.queues = or_env(request.queues.take(), "XUDP_QUEUES")?;
             request.polling = or_env(request.polling, "XUDP_POLLING")?;
         }
@@ -203,3 +213,7 @@ impl Device {
         match *self {}
     }
 }
+
+// As for the socket: no call runs the user's code.
+impl std::panic::UnwindSafe for Interface {}
+impl std::panic::RefUnwindSafe for Interface {}

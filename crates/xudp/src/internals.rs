@@ -35,7 +35,7 @@ pub fn kick(handle: &QueueHandle) {
     let fast = handle.socket().engine.fast();
     for (queue, _) in fast.into_iter().flat_map(|fast| fast.queues()) {
         if Some(queue.id) == handle.queue() {
-            queue.doorbell.kick();
+            let _ = queue.doorbell.kick();
         }
     }
 }

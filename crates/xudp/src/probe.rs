@@ -45,9 +45,9 @@ mod enabled {
 
     #[cold]
     #[inline(never)]
-    pub fn send(payload_len: usize, send: impl FnOnce()) {
+    pub fn send<T>(payload_len: usize, send: impl FnOnce() -> T) -> T {
         let _span = send_span(payload_len);
-        send();
+        send()
     }
 
     /// A call that ends empty-handed leaves no sample, or polling would drown the rest.
@@ -100,6 +100,22 @@ mod enabled {
 
     #[cfg(xdp)]
     impl<S: crate::fast::FrameSink> crate::fast::FrameSink for Timed<'_, S> {
+        const COPIES_ONE: bool = S::COPIES_ONE;
+
+        #[inline(always)]
+        fn copy_one(
+            &mut self,
+            frame: &[u8],
+            parsed: xudp_wire::Parsed,
+            origin: &crate::fast::Origin,
+        ) -> bool {
+            PARSE.lap();
+            self.first_len = Some(parsed.payload_len());
+            let is_good = self.sink.copy_one(frame, parsed, origin);
+            VERIFY_AND_COPY.lap();
+            is_good
+        }
+
         #[inline(always)]
         fn is_full(&self) -> bool {
             self.sink.is_full()

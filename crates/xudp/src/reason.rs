@@ -53,6 +53,10 @@ pub struct Reason {
 }
 
 impl Reason {
+    pub(crate) fn requested() -> Self {
+        Self::new(ReasonKind::Requested, "the mode is `kernel`")
+    }
+
     pub(crate) fn new(kind: ReasonKind, text: impl Into<String>) -> Self {
         Self {
             kind,

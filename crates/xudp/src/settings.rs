@@ -234,6 +234,7 @@ pub(crate) struct Settings {
     pub steering: bool,
     pub timestamps: bool,
     pub exclusive_multicast: bool,
+    pub shares_port: bool,
 }
 
 #[cfg(test)]

@@ -63,26 +63,43 @@ impl Sink for ManyBuffers<'_, '_> {
     }
 }
 
+/// Takes up to `MOST` datagrams, and no more than `wanted`, onto the heap.
+fn read_owned<const MOST: usize>(
+    twin: &Twin,
+    flags: Flags,
+    wanted: usize,
+    mut note: impl FnMut(&Arrival),
+    mut keep: impl FnMut(Datagram),
+) -> io::Result<()> {
+    twin::with_scratch(wanted.min(MOST), |scratch| {
+        let mut chunks = scratch.chunks_mut(twin::LARGEST);
+        let mut buffers: [_; MOST] =
+            std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
+        let (mut metas, mut count) = ([RecvMeta::default(); MOST], 0);
+        twin.receive(&mut buffers[..wanted.min(MOST)], flags, |arrival| {
+            note(arrival);
+            metas[count] = arrival.meta;
+            count += 1;
+        })?;
+        for (buffer, meta) in buffers.iter().zip(&metas[..count]) {
+            keep(Datagram::on_heap(
+                buffer[..meta.len].to_vec(),
+                meta.envelope,
+            ));
+        }
+        Ok(())
+    })
+}
+
 /// One owned datagram.
 impl Sink for Option<Datagram> {
     fn read_twin(
         &mut self,
         twin: &Twin,
         flags: Flags,
-        mut note: impl FnMut(&Arrival),
+        note: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        twin::with_scratch(|scratch| {
-            let mut meta = RecvMeta::default();
-            twin.receive(&mut [IoSliceMut::new(scratch)], flags, |arrival| {
-                note(arrival);
-                meta = arrival.meta;
-            })?;
-            *self = Some(Datagram::on_heap(
-                scratch[..meta.len].to_vec(),
-                meta.envelope,
-            ));
-            Ok(())
-        })
+        read_owned::<1>(twin, flags, 1, note, |datagram| *self = Some(datagram))
     }
 }
 
@@ -99,9 +116,9 @@ impl Sink for ManyOwned<'_> {
         flags: Flags,
         note: impl FnMut(&Arrival),
     ) -> io::Result<()> {
-        let mut one: Option<Datagram> = None;
-        one.read_twin(twin, flags, note)?;
-        self.batch.extend(one);
-        Ok(())
+        let wanted = self.end.saturating_sub(self.batch.len());
+        read_owned::<32>(twin, flags, wanted, note, |datagram| {
+            self.batch.push(datagram)
+        })
     }
 }

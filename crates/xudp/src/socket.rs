@@ -41,9 +41,9 @@ impl UdpSocket {
     }
 
     /// Accelerates a bound kernel socket, such as one from socket2 or systemd. See
-    /// [`Builder::adopt`].
+    /// [`Builder::from_std`].
     pub fn from_std(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
-        Self::builder().adopt(socket)
+        Self::builder().from_std(socket)
     }
 
     /// Which way datagrams travel now, and why.

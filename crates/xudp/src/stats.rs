@@ -17,6 +17,7 @@ macro_rules! counters {
     ($($variant:ident, $name:literal, $group:ident, $help:literal;)+) => {
         /// What became of a datagram. A received one is counted under exactly one of the
         /// `Received` and `Dropped` counters, and a sent one under exactly one `Sent` counter.
+        /// `DiscardedByDevice` counts some of those again.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Counter {
@@ -46,7 +47,7 @@ macro_rules! counters {
 
 counters! {
     ReceivedFast, "received_fast", ReceivedFast, "Received through AF_XDP.";
-    ReceivedFastPathOff, "received_fast_path_off", ReceivedKernel, "Received through the kernel while the fast path was off; the path says why.";
+    ReceivedKernelOnly, "received_kernel_only", ReceivedKernel, "Received through the kernel while the fast path was off; the path says why.";
     ReceivedLocal, "received_local", ReceivedKernel, "Received through the kernel: the sender is on this host.";
     ReceivedOtherInterface, "received_other_interface", ReceivedKernel, "Received through the kernel: it came in on an interface that the socket does not accelerate.";
     ReceivedFragmented, "received_fragmented", ReceivedKernel, "Received through the kernel, which reassembled it.";
@@ -58,7 +59,7 @@ counters! {
     ReceivedUnusual, "received_unusual", ReceivedKernel, "Received through the kernel: it had IP options, extension headers, a priority tag or a source that the kernel must judge, or came while the socket was being set up.";
     SentFast, "sent_fast", SentFast, "Sent through AF_XDP.";
     SentFastCopied, "sent_fast_copied", SentFast, "Sent through AF_XDP after a copy: an owned datagram that lay in other memory.";
-    SentFastPathOff, "sent_fast_path_off", SentKernel, "Sent through the kernel while the fast path was off; the path says why.";
+    SentKernelOnly, "sent_kernel_only", SentKernel, "Sent through the kernel while the fast path was off; the path says why.";
     SentLocal, "sent_local", SentKernel, "Sent through the kernel: the destination is on this host.";
     SentOtherInterface, "sent_other_interface", SentKernel, "Sent through the kernel: its route leaves by an interface that the socket does not accelerate.";
     SentTooLarge, "sent_too_large", SentKernel, "Sent through the kernel: it exceeds the path's MTU or one frame.";
@@ -197,6 +198,12 @@ impl SharedStats {
                 // A step backwards is an older reading from a slower thread.
                 (step.cast_signed() > 0).then(|| old + u64::from(step))
             });
+    }
+
+    pub fn raise_to(&self, stats: &Stats) {
+        for (ours, &count) in self.0.iter().zip(&stats.0) {
+            ours.fetch_max(count, Ordering::Relaxed);
+        }
     }
 
     pub fn snapshot(&self) -> Stats {

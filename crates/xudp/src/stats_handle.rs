@@ -1,10 +1,11 @@
 //! Counters for a metrics thread.
 
 use std::fmt::{self, Write};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::engine::Engine;
-use crate::{Stats, UdpSocket, lock};
+use crate::stats::SharedStats;
+use crate::{Counter, Stats, UdpSocket};
 
 /// Reads a socket's counters from anywhere, without keeping the socket open.
 ///
@@ -23,8 +24,9 @@ pub struct StatsHandle {
     last: LastStats,
 }
 
-/// The newest counters that a handle has seen, and in the end the socket's final ones.
-pub(crate) type LastStats = Arc<Mutex<Stats>>;
+/// The newest counters that a handle has seen, and in the end the socket's final ones. It has no
+/// lock, which a forked child could inherit as locked.
+pub(crate) type LastStats = Arc<SharedStats>;
 
 impl UdpSocket {
     /// A handle to the counters that can be cloned, and outlives the socket.
@@ -39,25 +41,27 @@ impl UdpSocket {
 impl StatsHandle {
     /// The counters now, or the final ones once the socket has closed.
     pub fn stats(&self) -> Stats {
-        // Dropped after the lock, because it may be the last reference, whose drop takes the lock.
-        let engine = self.engine.upgrade();
-        let mut last = lock(&self.last);
-        if let Some(engine) = &engine {
-            *last = engine.stats();
+        if let Some(engine) = self.engine.upgrade() {
+            self.last.raise_to(&engine.stats());
         }
-        last.clone()
+        self.last.snapshot()
     }
 
     /// Renders sockets in Prometheus's text format, each labelled with the name beside it.
     ///
     /// | Metric | Labels | Value |
     /// |---|---|---|
-    /// | `xudp_datagrams_total` | `socket`, `outcome` | One series per [`Counter`](crate::Counter), by its name |
+    /// | `xudp_datagrams_total` | `socket`, `outcome` | One series per [`Counter`] but the next, by its name. They do not overlap. |
+    /// | `xudp_discarded_by_device_total` | `socket` | [`Counter::DiscardedByDevice`] |
     /// | `xudp_fast_path` | `socket` | 1 while the socket is open and [on the fast path](crate::Path::is_fast), else 0 |
     pub fn prometheus<'a>(sockets: impl IntoIterator<Item = (&'a str, &'a StatsHandle)>) -> String {
         let mut datagrams = String::from(
             "# HELP xudp_datagrams_total Datagrams, by the way they took or the reason they were dropped.\n\
              # TYPE xudp_datagrams_total counter\n",
+        );
+        let mut discarded = String::from(
+            "# HELP xudp_discarded_by_device_total Frames that the device discarded after they were counted as sent.\n\
+             # TYPE xudp_discarded_by_device_total counter\n",
         );
         let mut fast = String::from(
             "# HELP xudp_fast_path Whether the socket uses AF_XDP now.\n\
@@ -70,10 +74,16 @@ impl StatsHandle {
                 .replace('\n', r"\n");
             // Writing to a string cannot fail.
             for (outcome, count) in handle.stats().iter() {
-                let _ = writeln!(
-                    datagrams,
-                    r#"xudp_datagrams_total{{socket="{name}",outcome="{outcome}"}} {count}"#
-                );
+                let _ = match outcome {
+                    Counter::DiscardedByDevice => writeln!(
+                        discarded,
+                        r#"xudp_discarded_by_device_total{{socket="{name}"}} {count}"#
+                    ),
+                    _ => writeln!(
+                        datagrams,
+                        r#"xudp_datagrams_total{{socket="{name}",outcome="{outcome}"}} {count}"#
+                    ),
+                };
             }
             let is_fast = handle
                 .engine
@@ -85,9 +95,13 @@ impl StatsHandle {
                 u8::from(is_fast)
             );
         }
-        datagrams + &fast
+        datagrams + &discarded + &fast
     }
 }
+
+// As for the socket: no call runs the user's code.
+impl std::panic::UnwindSafe for StatsHandle {}
+impl std::panic::RefUnwindSafe for StatsHandle {}
 
 impl fmt::Debug for StatsHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -98,7 +112,7 @@ impl fmt::Debug for StatsHandle {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Counter, Mode};
+    use crate::Mode;
 
     #[test]
     fn names_stay_text_and_each_family_stays_together() {
@@ -114,9 +128,10 @@ mod tests {
         drop(closed);
         let text = StatsHandle::prometheus([("a\"} 1\n\\", &first), ("b", &second)]);
         let lines: Vec<&str> = text.lines().collect();
-        assert_eq!(lines.len(), 4 + 2 * (Counter::ALL.len() + 1));
+        assert_eq!(lines.len(), 6 + 2 * (Counter::ALL.len() + 1));
+        assert!(!text.contains(r#"outcome="discarded"#));
         assert!(
-            lines.contains(&r#"xudp_datagrams_total{socket="b",outcome="sent_fast_path_off"} 1"#)
+            lines.contains(&r#"xudp_datagrams_total{socket="b",outcome="sent_kernel_only"} 1"#)
         );
         assert_eq!(
             lines[lines.len() - 3..],

@@ -1,5 +1,6 @@
 //! The shape of `sendto(2)` and `recvfrom(2)`.
 
+use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::{BitOr, BitOrAssign};
@@ -8,7 +9,7 @@ use crate::engine::Scope;
 use crate::{Message, UdpSocket};
 
 /// Flags for [`sendto`] and [`recvfrom`]. Combine them with `|`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Flags(u32);
 
 impl Flags {
@@ -28,6 +29,21 @@ impl Flags {
     #[inline]
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
+    }
+}
+
+impl fmt::Debug for Flags {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [
+            (Self::DONTWAIT, "DONTWAIT"),
+            (Self::PEEK, "PEEK"),
+            (Self::TRUNC, "TRUNC"),
+        ];
+        let set = all.into_iter().filter(|&(flag, _)| self.contains(flag));
+        match set.map(|(_, name)| name).collect::<Vec<_>>().join(" | ") {
+            names if names.is_empty() => f.write_str("NONE"),
+            names => f.write_str(&names),
+        }
     }
 }
 

@@ -58,3 +58,64 @@ fn every_level_works_without_the_fast_path() {
     let stats = handle.socket().stats();
     assert_eq!((stats.kernel_sent(), stats.kernel_received()), (4, 4));
 }
+
+#[test]
+fn owned_batches_and_a_connected_handle_work_without_the_fast_path() {
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.connect(socket.local_addr().unwrap()).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
+    let handle = &mut socket.split()[0];
+    let payloads = [&b"a"[..], &[7; 9000], b"", b"last"];
+    for payload in payloads {
+        assert_eq!(handle.send(payload).unwrap(), payload.len());
+    }
+    assert_eq!(handle.peek(&mut [0; 8]).unwrap(), 1);
+    let (mut batch, mut calls) = (Vec::new(), 0);
+    while batch.len() < 3 {
+        let missing = 3 - batch.len();
+        calls += 1;
+        handle.recv_datagrams(&mut batch, missing).unwrap();
+    }
+    // Other systems have no call that receives several.
+    assert!(
+        calls < 3 || option_env!("XUDP_TEST_PORTABLE").is_some() || cfg!(not(target_os = "linux"))
+    );
+    assert!(
+        batch
+            .iter()
+            .map(xudp::Datagram::payload)
+            .eq(payloads[..3].iter().copied())
+    );
+    assert_eq!(handle.recv(&mut [0; 8]).unwrap(), 4);
+}
+
+#[test]
+fn flags_print_by_name() {
+    let printed = format!("{:?}", [Flags::NONE, Flags::TRUNC | Flags::DONTWAIT]);
+    assert_eq!(printed, "[NONE, DONTWAIT | TRUNC]");
+}
+
+/// Compiled with and without the features, none of which may take a trait away.
+const _: fn() = || {
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+    fn shared<T: Send + Sync + Unpin + 'static>() {}
+    fn like_std<T: Send + Sync + Unpin + UnwindSafe + RefUnwindSafe + 'static>() {}
+    like_std::<(
+        UdpSocket,
+        xudp::QueueHandle,
+        xudp::Datagram,
+        xudp::Interface,
+        xudp::StatsHandle,
+    )>();
+    like_std::<(
+        xudp::Builder,
+        xudp::InterfaceBuilder,
+        xudp::Path,
+        xudp::Reason,
+        xudp::Stats,
+    )>();
+    like_std::<(Message<'static>, RecvMeta)>();
+    shared::<(xudp::BatchError, xudp::SendError)>();
+};

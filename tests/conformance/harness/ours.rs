@@ -46,7 +46,7 @@ pub fn collect_batch(
         truncated: meta.is_truncated(),
         peer: meta.peer(),
         local_ip: meta.local_ip(),
-        interface: meta.interface(),
+        interface: meta.interface_index(),
         traffic_class: meta.traffic_class(),
     };
     Ok(meta[..filled].iter().zip(&buffers).map(incoming).collect())

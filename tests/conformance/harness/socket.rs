@@ -43,10 +43,10 @@ impl Kind {
         let nonblocking = socket2::SockRef::from(&socket).nonblocking()?;
         Ok(match self {
             Self::Std => Arc::new(kernel::with_metadata(socket)?),
-            Self::Xudp => Arc::new(ours::builder(setup).adopt(socket)?),
+            Self::Xudp => Arc::new(ours::builder(setup).from_std(socket)?),
             Self::Tokio => Driven::open(Plain::Std(kernel::with_metadata(socket)?), nonblocking)?,
             Self::XudpTokio => Driven::open(
-                Plain::Xudp(ours::builder(setup).adopt(socket)?),
+                Plain::Xudp(ours::builder(setup).from_std(socket)?),
                 nonblocking,
             )?,
         })

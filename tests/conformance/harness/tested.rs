@@ -220,7 +220,7 @@ impl<'a> Tested<'a> {
     pub fn marker_counts(&self) -> Counts {
         let is_this = |one: &xudp::InterfacePath| one.name() == self.link.a.interface;
         match self.path() {
-            Some(path) if !path.is_fast() => vec![(ReceivedFastPathOff, 2)],
+            Some(path) if !path.is_fast() => vec![(ReceivedKernelOnly, 2)],
             Some(path) if !path.interfaces().iter().any(is_this) => {
                 vec![(ReceivedOtherInterface, 2)]
             }

@@ -123,7 +123,7 @@ impl Run<'_> {
         } else {
             (other, ours)
         };
-        let body = json!({ "passed": passed, "address": self.address.to_string(), "driver": driver, "listener": listener });
+        let body = json!({ "passed": passed, "address": self.address.to_string(), "client": driver, "listener": listener });
         json::document("accept", body)
     }
 
@@ -256,7 +256,7 @@ impl Run<'_> {
             let measured = threads::pinned(self.cpu, send)?;
             part.add(Check::flood(&measured, rate.map(|_| load.max_loss)));
             let mut result = measured.to_json();
-            result["asked_per_second"] = json!(rate);
+            result["rate"] = json!(rate);
             results.push(result);
             part.facts["floods"] = json!(results);
         }

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use xudp::{Builder, Firewall, Mode, Queues, UdpSocket, Wait};
+use xudp::{Builder, Firewall, Mode, Polling, Queues, UdpSocket, Wait};
 use xudp_cli::link::{source_for, unprivileged_notice};
 use xudp_cli::rr::MAX_PAYLOAD;
 pub use xudp_cli::threads::pinned;
@@ -32,6 +32,14 @@ pub struct SocketFlags {
     /// respect or bypass [default: $XUDP_FIREWALL, or respect]
     #[arg(long, value_name = "POLICY")]
     firewall: Option<Firewall>,
+
+    /// interrupts, busy or threaded [default: $XUDP_POLLING, or interrupts]
+    #[arg(long)]
+    polling: Option<Polling>,
+
+    /// on or off: a receive queue for the port alone [default: $XUDP_STEERING, or off]
+    #[arg(long, value_name = "SWITCH", value_parser = switch)]
+    steering: Option<bool>,
 }
 
 impl SocketFlags {
@@ -51,6 +59,12 @@ impl SocketFlags {
         }
         if let Some(firewall) = self.firewall {
             builder = builder.firewall(firewall);
+        }
+        if let Some(polling) = self.polling {
+            builder = builder.polling(polling);
+        }
+        if let Some(on) = self.steering {
+            builder = builder.steering(on);
         }
         builder
     }
@@ -89,6 +103,13 @@ impl SocketFlags {
         let socket = self.bind(local)?;
         socket.connect(peer).with_context(unreachable)?;
         Ok(socket)
+    }
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text {
+        "on" | "off" => Ok(text == "on"),
+        _ => Err("use on or off".into()),
     }
 }
 

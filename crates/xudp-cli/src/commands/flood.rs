@@ -20,7 +20,7 @@ use super::flags::{self, SocketFlags};
 const EXAMPLES: &str = "\
 Examples:
   sudo xudp flood --demo --plot flood.svg
-  sudo xudp flood 192.0.2.1:9000 --sizes 64 --rate 1M -l 10 --flows 4
+  sudo xudp flood 192.0.2.1:9000 --frame-sizes 64 --rate 1M -l 10 --flows 4
   sudo xudp flood 192.0.2.1:9000 --kernel-sink 192.0.2.1:9001 --plot flood.svg
 
 The last needs two sinks on the other host:
@@ -40,7 +40,7 @@ pub struct Args {
     demo: bool,
 
     /// Ethernet frame sizes, with the check sequence [default: 64,128,256,512,1024,1518]
-    #[arg(long, value_name = "BYTES", value_delimiter = ',')]
+    #[arg(long = "frame-sizes", value_name = "BYTES", value_delimiter = ',')]
     sizes: Vec<u16>,
 
     /// How long to send each size

@@ -33,7 +33,7 @@ pub struct Args {
     demo: bool,
 
     /// Payload bytes; repeat it for several sizes
-    #[arg(long, short = 'r', value_name = "BYTES", value_parser = flags::payload_size, default_values = ["1", "1400"])]
+    #[arg(long = "size", short = 'r', value_name = "BYTES", value_parser = flags::payload_size, default_values = ["1", "1400"])]
     sizes: Vec<usize>,
 
     /// Round trips to time per path and size, up to 250000

@@ -34,7 +34,7 @@ pub struct Args {
     demo: bool,
 
     /// Payload bytes; repeat it for several runs [default: 1; in a demo, 1 and 1400]
-    #[arg(long, short = 'r', value_name = "REQUEST[,RESPONSE]", value_parser = sizes)]
+    #[arg(long = "size", short = 'r', value_name = "REQUEST[,RESPONSE]", value_parser = sizes)]
     sizes: Vec<(usize, usize)>,
 
     /// How long each run sends [default: 10; in a demo, 1]

@@ -70,7 +70,10 @@ impl Args {
         };
         let commands = target.commands(&changes);
         if self.json {
-            let change = |(change, command): (&Change, _)| json!({ "from": change.from, "to": change.to, "shell_command": command });
+            let change = |(change, command): (&Change, Option<String>)| {
+                let Change { from, to } = change;
+                json!({ "subject": to.subject(), "from": from.value_beside(to), "to": to.value_beside(from), "commands": Vec::from_iter(command) })
+            };
             let body = json!({
                 "interface": link.name,
                 "goal": self.goal,

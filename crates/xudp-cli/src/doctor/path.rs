@@ -32,6 +32,9 @@ pub(super) fn examine(survey: &Survey, system: &System) -> (Transport, Vec<Findi
     let ability = ability(driver, announced);
     let transport = match &survey.occupant {
         Ok(Occupant::Resident(resident)) if resident.hook() == Hook::Generic => Transport::Generic,
+        Ok(Occupant::Dispatcher(dispatcher)) if dispatcher.hook() == Hook::Generic => {
+            Transport::Generic
+        }
         _ => despite(ability, &refusals),
     };
     let (mtu, others): (Vec<_>, _) = refusals
@@ -199,6 +202,7 @@ fn program(survey: &Survey) -> Finding {
     let text = match &survey.occupant {
         Err(reason) => return obstacle("xdp_program", reason),
         Ok(Occupant::Resident(resident)) => format!("it has the {resident}"),
+        Ok(Occupant::Dispatcher(_)) => "it has libxdp's dispatcher, which xudp joins".into(),
         Ok(_) if Driver::of(&survey.nic).is_some_and(|driver| driver.attach_restarts) => {
             "none; each start and exit restarts the port, which `xudp attach` avoids".into()
         }

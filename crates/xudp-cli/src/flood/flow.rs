@@ -33,7 +33,7 @@ impl Flow {
         socket.connect(sink)?;
         Ok(Self {
             kernel: Some(socket.try_clone()?),
-            socket: UdpSocket::builder().mode(Mode::Kernel).adopt(socket)?,
+            socket: UdpSocket::builder().mode(Mode::Kernel).from_std(socket)?,
         })
     }
 

@@ -38,7 +38,7 @@ impl Run {
         #[derive(Deserialize)]
         struct Header {
             format: Option<serde_json::Value>,
-            version: Option<serde_json::Value>,
+            format_version: Option<serde_json::Value>,
         }
         const CURE: &str = "save one with `xudp profile --json FILE`";
 
@@ -65,12 +65,12 @@ impl Run {
             header.format.is_some_and(|format| format == FORMAT),
             "it is not a profile, as its \"format\" is not \"{FORMAT}\"; {CURE}"
         );
-        match header.version.and_then(|version| version.as_u64()) {
+        match header.format_version.and_then(|version| version.as_u64()) {
             Some(VERSION) => {}
             Some(other) => bail!(
                 "it has format version {other} and this xudp reads version {VERSION}; use the xudp that wrote it"
             ),
-            None => bail!("it is damaged: \"version\" is missing or not a whole number"),
+            None => bail!("it is damaged: \"format_version\" is missing or not a whole number"),
         }
         let run: Self = serde_json::from_str(&text).context("it is damaged")?;
         run.check().context("it is damaged")?;
@@ -144,10 +144,10 @@ fn check_measurement(measurement: &Measurement) -> Result<()> {
     check_text(&measurement.path)?;
     check_text(&measurement.detail)?;
     for (name, time) in [
-        ("round_trip", &measurement.round_trip),
-        ("probed_round_trip", &measurement.probed_round_trip),
-        ("send_call", &measurement.send_call),
-        ("trip", &measurement.trip),
+        ("round_trip_ns", &measurement.round_trip),
+        ("probed_round_trip_ns", &measurement.probed_round_trip),
+        ("send_call_ns", &measurement.send_call),
+        ("trip_ns", &measurement.trip),
     ] {
         check_distribution(time).with_context(|| format!("{name:?}"))?;
     }

@@ -17,6 +17,7 @@ pub struct Run {
     /// Always [`FORMAT`].
     pub format: String,
     /// The format's version.
+    #[serde(rename = "format_version")]
     pub version: u64,
     /// When it began, in seconds since 1970.
     pub started: u64,
@@ -51,7 +52,7 @@ pub struct Machine {
 
 /// A trip lasts from the start of a send call to the return of a receive call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(rename_all = "snake_case")]
 pub enum TripKind {
     /// Both ends were timed, so a round trip is two trips.
     OneWay,
@@ -73,20 +74,27 @@ impl TripKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     /// The kind of socket.
+    #[serde(rename = "socket")]
     pub path: String,
     /// The way that the datagrams really took.
+    #[serde(rename = "description")]
     pub detail: String,
     /// The payload's size in bytes.
+    #[serde(rename = "payload_bytes")]
     pub payload: u32,
     /// Requests that got no reply in time.
     pub lost: u64,
     /// Round trips with all probes off.
+    #[serde(rename = "round_trip_ns")]
     pub round_trip: Distribution,
     /// Round trips with the probes on. The difference is their cost.
+    #[serde(rename = "probed_round_trip_ns")]
     pub probed_round_trip: Distribution,
     /// The whole send call. Its end may overlap the rest of the trip.
+    #[serde(rename = "send_call_ns")]
     pub send_call: Distribution,
     /// The end-to-end time that the stages divide.
+    #[serde(rename = "trip_ns")]
     pub trip: Distribution,
     /// In the order in which they happen, each followed by its children.
     pub stages: Vec<Stage>,
@@ -100,6 +108,7 @@ pub struct Stage {
     /// The names from the outermost stage down to this one.
     pub path: Vec<String>,
     /// Its durations.
+    #[serde(rename = "time_ns")]
     pub time: Distribution,
 }
 

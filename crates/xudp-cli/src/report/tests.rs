@@ -114,20 +114,24 @@ fn a_bad_file_is_refused_with_its_cause() {
         assert!(refusal(bytes).contains(cause), "{}", refusal(bytes));
     }
     for (pointer, value, cause) in [
-        ("/version", json!(2), "format version 2"),
+        ("/format_version", json!(2), "format version 2"),
         ("/machine", json!({}), "missing field `name`"),
         ("/measurements", json!([]), "0 measurements"),
         (
-            "/measurements/0/trip/count",
+            "/measurements/0/trip_ns/count",
             json!(7),
             "bins hold 100 values",
         ),
         (
-            "/measurements/0/trip/mean",
+            "/measurements/0/trip_ns/mean",
             json!(-1),
             "a mean lies outside",
         ),
-        ("/measurements/0/trip/max", json!(u64::MAX), "above a day"),
+        (
+            "/measurements/0/trip_ns/max",
+            json!(u64::MAX),
+            "above a day",
+        ),
         ("/measurements/0/stages/0/path", json!([]), "1 to 8 names"),
         (
             "/measurements/0/stages/1/path/0",

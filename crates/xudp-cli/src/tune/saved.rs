@@ -126,7 +126,7 @@ impl Saved {
     }
 }
 
-fn parse(bytes: &[u8], interface: &Identity) -> Result<Vec<Setting>> {
+pub(super) fn parse(bytes: &[u8], interface: &Identity) -> Result<Vec<Setting>> {
     let damaged = |fault: &dyn std::fmt::Display| {
         anyhow!("it is damaged ({fault}); repair it, or remove it to accept the present settings")
     };

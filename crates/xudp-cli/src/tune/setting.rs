@@ -127,7 +127,7 @@ impl Setting {
 }
 
 /// A setting as it is, and as it should be.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Change {
     pub from: Setting,

@@ -25,13 +25,13 @@ fn run(pair: &Pair, scratch: &Scratch, listeners_flags: &str) -> (i32, Value) {
         let listener =
             scope.spawn(|| accept(&pair.a, scratch, &format!("--listen {listeners_flags}")));
         // So few fit every buffer on the way, however late their reader is.
-        let driver = accept(&pair.b, scratch, "-n 40 -l 600");
+        let client = accept(&pair.b, scratch, "-n 40 -l 600");
         let listener = listener.join().unwrap();
         assert_eq!(
             (listener.0, failures(&listener.1)),
-            (driver.0, failures(&driver.1))
+            (client.0, failures(&client.1))
         );
-        driver
+        client
     })
 }
 
@@ -41,7 +41,7 @@ fn failures(report: &Value) -> Vec<String> {
         let failed = checks.filter(|check| check["passed"] != true);
         failed.map(move |check| format!("{host} {}", check["check"].as_str().unwrap()))
     };
-    of("driver").chain(of("listener")).collect()
+    of("client").chain(of("listener")).collect()
 }
 
 #[test]
@@ -52,10 +52,10 @@ fn a_sound_pair_is_accepted() {
     assert_eq!((code, &report["passed"]), (0, &true.into()), "{report:#}");
     assert_eq!(
         keys(&report),
-        "address command driver format_version listener passed"
+        "address client command format_version listener passed"
     );
-    assert_eq!(report["driver"]["udp_rr"][1]["transactions"], 40);
-    let floods = report["driver"]["floods"].as_array().unwrap();
+    assert_eq!(report["client"]["udp_rr"][1]["transactions"], 40);
+    let floods = report["client"]["floods"].as_array().unwrap();
     assert!(floods.len() == 4 && floods.iter().all(|flood| flood["received"] == 40));
     let expected = if pair.is_veth() { "copy" } else { "zero_copy" };
     assert_eq!(report["listener"]["doctor"]["expected_transport"], expected);
@@ -80,7 +80,7 @@ fn a_host_on_the_kernel_or_none_at_all_is_not() {
     let (code, report) = accept(&pair.b, &scratch, "--timeout 0.2");
     assert_eq!(
         (code, failures(&report)),
-        (4, vec!["driver completed".to_owned()])
+        (4, vec!["client completed".to_owned()])
     );
     let (code, report) = accept(&pair.a, &scratch, "--listen --timeout 0.2");
     assert_eq!(

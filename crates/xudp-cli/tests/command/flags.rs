@@ -27,8 +27,8 @@ fn bad_flags_name_themselves_and_what_is_allowed() {
         ("rr --demo --mode fast", "auto, required, zero-copy, kernel"),
         ("rr --demo --interface lo", "its own interfaces"),
         ("serve 127.0.0.1:0 --response-size 70000", "1 to 65507"),
-        ("flood --demo --sizes 63", "at least 64"),
-        ("flood --demo -6 --sizes 64", "at least 82"),
+        ("flood --demo --frame-sizes 63", "at least 64"),
+        ("flood --demo -6 --frame-sizes 64", "at least 82"),
         ("flood --demo --flows 257", "1..=256"),
         ("flood --demo --link-speed 0", "Gbit/s"),
         (

@@ -15,7 +15,7 @@ fn flood_and_sink_agree_on_the_fast_path() {
     require_privileges!();
     let pair = Pair::builder().queues(2).build().unwrap();
     let sink = Running::listening(&pair.a, "sink 192.0.2.1:9000");
-    let arguments = "flood 192.0.2.1:9000 --sizes 64,1518 --flows 3 -n 100 -l 600 --json";
+    let arguments = "flood 192.0.2.1:9000 --frame-sizes 64,1518 --flows 3 -n 100 -l 600 --json";
     let report = json(xudp_in(&pair.b, arguments));
     let totals = sink.totals();
     assert_eq!([&totals["datagrams"], &totals["foreign"]], [200, 0]);
@@ -96,7 +96,7 @@ fn loss_at_either_end_reordering_and_duplicates_are_exact() {
         let _ends_the_relay = RaiseOnDrop(&done);
         scope.spawn(|| mistreat(&relay, address, &done));
         json(xudp(&format!(
-            "flood {via} --mode kernel --sizes 64 -n 50 -l 600 --json"
+            "flood {via} --mode kernel --frame-sizes 64 -n 50 -l 600 --json"
         )))
     });
     let figures = ["sent", "received", "lost", "reordered", "duplicates"];
@@ -111,7 +111,7 @@ fn loss_at_either_end_reordering_and_duplicates_are_exact() {
 fn no_sink_means_no_flood_and_an_oversized_frame_keeps_earlier_results() {
     require_privileges!();
     let pair = Pair::new().unwrap();
-    let arguments = "flood 192.0.2.1:9000 --sizes 64,1519 -n 10 -l 600";
+    let arguments = "flood 192.0.2.1:9000 --frame-sizes 64,1519 -n 10 -l 600";
     assert!(complaint(xudp_in(&pair.b, arguments)).contains("xudp sink"));
 
     let _sink = Running::listening(&pair.a, "sink 192.0.2.1:9000");
@@ -125,7 +125,7 @@ fn no_sink_means_no_flood_and_an_oversized_frame_keeps_earlier_results() {
 fn the_demo_plots_both_sockets_and_the_limit() {
     require_privileges!();
     let file = std::env::temp_dir().join(format!("xudp-flood-{}.svg", std::process::id()));
-    let mut command = xudp("flood --demo --sizes 64,512 -n 64 -l 600 --json --plot");
+    let mut command = xudp("flood --demo --frame-sizes 64,512 -n 64 -l 600 --json --plot");
     command.arg(&file);
     let report = json(command);
     let plot = fs::read_to_string(&file).unwrap();
@@ -143,7 +143,7 @@ fn the_demo_plots_both_sockets_and_the_limit() {
 
 #[test]
 fn without_privileges_the_demo_labels_the_kernel() {
-    let output = succeed(unprivileged("flood --demo --sizes 64 -n 64 -l 600"));
+    let output = succeed(unprivileged("flood --demo --frame-sizes 64 -n 64 -l 600"));
     assert!(text(&output.stdout).contains("xudp on the kernel"));
     assert!(text(&output.stderr).contains("  sudo /"));
 }

@@ -66,9 +66,9 @@ fn sockperf_plays_ping_pong() {
 }
 
 #[test]
-#[ignore = "needs netperf, which Debian has only in non-free"]
 fn netperf_runs_udp_rr() {
     require_privileges!();
+    require_tool!("netperf");
     let (pair, server) = serving();
     // A negative length counts transactions.
     let arguments = "-N -H 192.0.2.1 -t UDP_RR -l -500 -- -P ,9000 -r 64,64 -e 60";

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::net::UdpSocket;
+use std::process::Command;
 
-use xudp_progs::{Hook, Redirect};
+use xudp_progs::{Dispatcher, Hook, Redirect};
 use xudp_testbed::{End, PATIENCE, Pair, require_privileges, require_tool, wait_until};
 
 use crate::support::*;
@@ -163,6 +164,95 @@ fn another_program_is_never_replaced_or_removed() {
         assert!(run(&pair.a, "detach").contains("does not have"));
         assert_eq!((program_id(&pair.a), pins()), (other, 0));
         assert!(complaint(xudp_in(&pair.a, "attach xudp-none")).contains("no interface"));
+    });
+}
+
+/// Drops IPv4 UDP to port 7777.
+const FILTER: &str = r#"
+struct xdp_md { unsigned data, data_end, data_meta, ingress_ifindex, rx_queue_index, egress_ifindex; };
+__attribute__((section("xdp"))) int filter(struct xdp_md *ctx) {
+    unsigned char *frame = (void *)(long)ctx->data;
+    return frame + 38 <= (unsigned char *)(long)ctx->data_end && frame[36] == 30 && frame[37] == 97 ? 1 : 2;
+}
+__attribute__((section("license"))) char LICENSE[] = "Dual MIT/GPL";
+"#;
+
+fn put_filter_in_dispatcher(end: &End) {
+    let scratch = Scratch::new("dispatcher");
+    fs::write(scratch.0.join("filter.c"), FILTER).unwrap();
+    let mut clang = Command::new("clang");
+    clang
+        .args("-target bpf -O2 -g -c filter.c".split(' '))
+        .current_dir(&scratch.0);
+    succeed(clang);
+    let join = || {
+        let filter = libbpf_rs::ObjectBuilder::default().open_file(scratch.0.join("filter.o"));
+        Dispatcher::new(end.index, Hook::Native)
+            .join(filter.unwrap(), 50)
+            .map(drop)
+    };
+    end.run(join).unwrap();
+}
+
+fn dispatcher_members(end: &End) -> usize {
+    let folder = format!(
+        "/sys/fs/bpf/xdp/dispatch-{}-{}",
+        end.index,
+        program_id(end).unwrap()
+    );
+    // Each has a program and a link.
+    fs::read_dir(folder).unwrap().count() / 2
+}
+
+#[test]
+#[ignore = "needs a kernel that allows libxdp's dispatcher, as the lab's do"]
+fn lab_xudp_runs_behind_a_filter_in_the_dispatcher() {
+    with_bpffs(|| {
+        let pair = Pair::new().unwrap();
+        let end = &pair.a;
+        put_filter_in_dispatcher(end);
+        end.wait_until_ready().unwrap();
+        pair.b.wait_until_ready().unwrap();
+        let client = pair.b.run(|| UdpSocket::bind((pair.b.v4, 0))).unwrap();
+
+        let server = serve(end, 9000, "");
+        assert_eq!(dispatcher_members(end), 2);
+        ask(&pair, 9000, 3);
+        run(end, "detach");
+        let sample = json(xudp_in(
+            end,
+            &format!("stats {} -n 1 --interval 0.01 --json", end.interface),
+        ));
+        assert_eq!(sample["processes"][0]["pid"], server.id(), "{sample}");
+        assert_eq!(received(server), [3, 0]);
+        assert_eq!(dispatcher_members(end), 1);
+
+        // A killed process leaves a member, which passes its port on.
+        drop(serve(end, 9000, ""));
+        assert_eq!(dispatcher_members(end), 2);
+        let heir = end.run(|| UdpSocket::bind((end.v4, 9000))).unwrap();
+        heir.set_read_timeout(Some(PATIENCE)).unwrap();
+        let assert_passes = || {
+            client.send_to(b"pass", (end.v4, 9000)).unwrap();
+            assert_eq!(heir.recv(&mut [0; 8]).unwrap(), 4);
+        };
+        assert_passes();
+
+        // The next one takes its place, and the filter comes first.
+        let server = serve(end, 7777, "");
+        assert_eq!(dispatcher_members(end), 2);
+        end.tool("ethtool", format!("-X {} equal 1", end.interface))
+            .unwrap();
+        client.send_to(b"drop", (end.v4, 7777)).unwrap();
+        assert_passes();
+        assert_eq!(server.totals()["requests"], 0);
+
+        drop(serve(end, 9001, ""));
+        run(end, "detach");
+        assert_eq!(dispatcher_members(end), 1);
+        assert!(
+            complaint(xudp_in(end, &format!("attach {}", end.interface))).contains("they join it")
+        );
     });
 }
 

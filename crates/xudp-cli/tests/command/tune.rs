@@ -61,7 +61,7 @@ fn revert_reads_format_version_1_and_only_for_its_own_interface() {
     save(2);
     let reverted = json(tune(&pair.a, &file, "--revert --json"));
     assert_eq!(
-        reverted["changes"][0]["shell_command"],
+        reverted["changes"][0]["commands"][0],
         "ethtool -L xudp-a0 rx 2"
     );
     assert!(ethtool(&pair.a, "-l").contains("RX:\t\t2") && !file.exists());

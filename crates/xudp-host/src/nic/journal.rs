@@ -148,6 +148,14 @@ impl Entry {
     }
 }
 
+/// What is read as a record is written as text that reads back the same.
+#[cfg(fuzzing)]
+pub fn fuzz(text: &str) {
+    if let Some(record) = Record::parse(text) {
+        assert_eq!(Record::parse(&record.text()), Some(record));
+    }
+}
+
 impl Record {
     fn text(&self) -> String {
         let (kind, words) = match self {

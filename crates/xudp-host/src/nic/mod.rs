@@ -15,6 +15,8 @@ mod steering;
 use std::io;
 
 pub use journal::Journal;
+#[cfg(fuzzing)]
+pub use journal::fuzz as fuzz_journal;
 pub use napi::PollingThreads;
 pub use ntuple::{Rule, RuleTable};
 pub use setup::{Tenancy, clean_up, keeping_settings, set_up};

@@ -243,7 +243,7 @@ impl Bench {
 
     fn send(&mut self, serial: u32) -> bool {
         self.circuit.alloc().is_some_and(|mut frame| {
-            frame.append(&serial.to_ne_bytes()) && self.circuit.transmit(frame).is_ok()
+            frame.append(&serial.to_ne_bytes()) && self.circuit.send(frame).is_ok()
         })
     }
 
@@ -307,8 +307,8 @@ proptest! {
         let unread = std::iter::from_fn(|| bench.circuit.receive()).map(|frame| serial(&frame));
         prop_assert_eq!(unread.collect::<VecDeque<_>>(), expected);
         bench.commit();
-        let census = bench.circuit.census();
-        prop_assert_eq!((census.free + census.receiving, census.held), (frames, 0));
+        let counts = bench.circuit.frames();
+        prop_assert_eq!((counts.free + counts.receiving, counts.held), (frames, 0));
         prop_assert_eq!(bench.arrive(0, 60, true), Fate::Redirected);
     }
 }
@@ -360,13 +360,13 @@ fn without_carrier_sends_fill_the_ring_and_leave_in_order_when_it_returns() {
     bench.kick();
     assert_eq!(accepted.len() as u32, bench.circuit.send_capacity());
     assert_eq!(
-        bench.circuit.census().sending,
+        bench.circuit.frames().sending,
         bench.circuit.send_capacity()
     );
     bench.set_carrier(true);
     bench.nic.complete(&bench.circuit.pool);
     assert_eq!(
-        (bench.circuit.census().sending, &bench.nic.wire),
+        (bench.circuit.frames().sending, &bench.nic.wire),
         (0, &accepted)
     );
 }

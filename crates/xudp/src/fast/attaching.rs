@@ -4,6 +4,7 @@
 //! |---|---|
 //! | no program | is attached by `bpf_link`, and goes with the process |
 //! | xudp's resident program | becomes its tenant, for the queues that we bind |
+//! | libxdp's dispatcher | joins it, behind the other programs |
 //! | any other | stays off: no program is ever replaced |
 
 use std::io;
@@ -52,10 +53,6 @@ pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
             "{name} has XDP program {id} of another process that uses xudp; to share the card, stop \
              that, run `xudp attach {word}`, and give each process its own XUDP_QUEUES"
         ),
-        Occupant::Dispatcher(_) => format!(
-            "{name} has XDP programs in libxdp's dispatcher, which xudp cannot join; use another \
-             NIC, or stop their owners and run `xdp-loader unload --all {word}`"
-        ),
         Occupant::OtherVersion(id) => return Err(other_version(link, id)),
         Occupant::Stranger {
             id,
@@ -73,7 +70,7 @@ pub(super) fn check_occupant(link: &Link) -> Result<Occupant, Reason> {
         Occupant::Stranger { id, name: None, .. } => format!(
             "{name} has XDP program {id} attached, which takes CAP_SYS_ADMIN to identify; if it is \
              xudp's resident program, run `xudp attach {word} --user {}` as root, and let that user \
-             enter {}; otherwise stop its owner",
+             enter {}; to join libxdp's dispatcher, grant that capability; otherwise stop its owner",
             nix::unistd::geteuid(),
             xudp_progs::bpffs().display()
         ),
@@ -123,18 +120,39 @@ pub(super) fn attach(
     link: &Link,
     zero_copy: bool,
 ) -> Result<(Option<Attachment>, Hook), Reason> {
-    match program.resident().map(Resident::hook) {
-        Some(Hook::Generic) if zero_copy => Err(Reason::new(
+    let dispatcher = match Occupant::of(link.index) {
+        Ok(Occupant::Dispatcher(dispatcher)) => Some(dispatcher),
+        _ => None,
+    };
+    let resident = program.resident().map(Resident::hook);
+    let given = resident.or(dispatcher.map(|dispatcher| dispatcher.hook()));
+    match (given, dispatcher) {
+        (Some(Hook::Generic), _) if zero_copy => Err(Reason::new(
             Kind::NoZeroCopy,
             format!(
                 "zero-copy needs XDP in the driver, and {} has its program in generic mode; attach that again, natively",
                 link.name
             ),
         )),
-        Some(hook) => Ok((None, hook)),
-        None => on_best_hook(link, zero_copy, |hook| program.attach(link.index, hook))
+        (Some(hook), Some(dispatcher)) if resident.is_none() => program
+            .join_dispatcher(dispatcher)
+            .map(|attachment| (Some(attachment), hook))
+            .map_err(|error| not_joined(link, &error)),
+        (Some(hook), _) => Ok((None, hook)),
+        (None, _) => on_best_hook(link, zero_copy, |hook| program.attach(link.index, hook))
             .map(|(attachment, hook)| (Some(attachment), hook)),
     }
+}
+
+fn not_joined(link: &Link, error: &xudp_progs::Error) -> Reason {
+    let (name, word) = (&link.name, quoted(&link.name));
+    let text = format!(
+        "{error}; the one on {name} must have fewer than ten programs, come from libxdp 1.6, and have its \
+         pins in {}, and the kernel must allow `freplace`; otherwise stop their owners and run \
+         `xdp-loader unload --all {word}`",
+        xudp_progs::bpffs().display()
+    );
+    Reason::new(Kind::InterfaceBusy, text)
 }
 
 /// Attaches in the driver or, unless zero-copy is required, in the stack.
@@ -170,16 +188,14 @@ pub(super) fn on_best_hook<T>(
     }
 }
 
-/// Anyone with CAP_NET_ADMIN can remove a resident program, and zero-copy cannot send without one.
+/// Zero-copy cannot even send without a program.
 pub(super) fn check_still_attached(program: &Redirect, link: &Link) -> Result<(), Reason> {
-    match program.resident() {
-        Some(resident) if !resident.is_behind(link.xdp_program) => {
-            let text = format!(
-                "the resident XDP program was taken off {}; open the interface again",
-                link.name
-            );
-            Err(Reason::new(Kind::InterfaceUnsuitable, text))
-        }
-        _ => Ok(()),
+    if program.is_reached(link.xdp_program) {
+        return Ok(());
     }
+    let text = format!(
+        "xudp's XDP program was taken off {}; open the interface again",
+        link.name
+    );
+    Err(Reason::new(Kind::InterfaceUnsuitable, text))
 }

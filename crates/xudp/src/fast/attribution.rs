@@ -23,7 +23,7 @@ impl FastPath {
             return Counter::ReceivedOtherInterface;
         };
         if seat.device.table().check(Some(seat.slot)).is_err() {
-            return Counter::ReceivedFastPathOff;
+            return Counter::ReceivedKernelOnly;
         }
         if arrival.reassembled {
             return Counter::ReceivedFragmented;

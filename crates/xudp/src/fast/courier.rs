@@ -139,6 +139,9 @@ fn run(orders: &Orders, queues: &[Arc<Queue>]) {
         let arrived =
             ever_received().wrapping_sub(std::mem::replace(&mut received, ever_received()));
         nap = next_nap(nap, arrived.saturating_sub(sorted));
+        if nap == Some(FIRST_NAP) {
+            queues.iter().for_each(|queue| queue.rouse_watchers());
+        }
         let attentive = has_clients && nap.is_none();
         let has_new_clients = orders.attention.declare(attentive) && !has_clients;
 
@@ -175,7 +178,7 @@ fn next_nap(last: Option<Duration>, frames: u32) -> Option<Duration> {
 fn kick_if_stalled(queue: &Queue) -> bool {
     let still = queue.stalled.swap(false, SeqCst)
         && !queue.is_retired()
-        && queue.book(queue.kick()).stalled;
+        && queue.book(queue.kick()).stalled();
     if still {
         queue.stalled.store(true, Relaxed);
     }

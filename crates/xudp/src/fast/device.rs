@@ -145,7 +145,7 @@ impl Device {
             .and_then(|attached| attached.0.as_ref());
         let descriptors = queues
             .iter()
-            .map(|queue| queue.doorbell.as_fd())
+            .flat_map(|queue| [queue.doorbell.as_fd(), queue.doorbell.memory_fd()])
             .chain(program.descriptors())
             .chain(attachment.map(AsFd::as_fd))
             .map(|descriptor| descriptor.as_raw_fd())
@@ -339,7 +339,14 @@ impl Device {
     pub(super) fn leave_nic(&self) {
         self.steerings.end_all();
         self.poller.stop();
-        if lock(&self.tenancy).has_rules_to_keep() {
+        let must_detach = {
+            let tenancy = lock(&self.tenancy);
+            let attachment = tenancy
+                .attachment()
+                .and_then(|attached| attached.0.as_ref());
+            attachment.is_some_and(Attachment::outlasts_process) || tenancy.has_rules_to_keep()
+        };
+        if must_detach {
             // No child may be made to close a descriptor that is no longer ours.
             NoFork::begin().forget(self.listing.device.as_ptr());
             self.detach();

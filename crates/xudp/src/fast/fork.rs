@@ -95,8 +95,9 @@ extern "C" fn in_child() {
     for parts in ManuallyDrop::new(std::mem::take(&mut *lock(&WITHHELD))).iter() {
         std::mem::forget(parts.device.upgrade());
         for &descriptor in &parts.descriptors {
-            // SAFETY: it is the device's, which the child never drops because of the reference
-            // forgotten above, and never uses because of its `Birth`.
+            // SAFETY: it is the device's, which the child never uses because of its `Birth`, and never
+            // drops: the reference is forgotten above, or the thread that was dropping it is not here.
+            // Nothing is opened in this loop, so one that two devices share may be closed twice.
             unsafe { libc::close(descriptor) };
         }
         // Dropping an inherited datagram would otherwise credit the parent's budget.

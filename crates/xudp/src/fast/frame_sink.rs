@@ -73,6 +73,15 @@ pub(crate) enum Accepted {
 
 /// A receive call's destination.
 pub(crate) trait FrameSink: Sink {
+    /// Whether it takes a copy of one datagram, and so has `copy_one`.
+    const COPIES_ONE: bool = false;
+
+    /// Checks and copies the datagram, and returns whether it was good.
+    #[inline(always)]
+    fn copy_one(&mut self, _frame: &[u8], _parsed: Parsed, _origin: &Origin) -> bool {
+        false
+    }
+
     fn is_full(&self) -> bool;
 
     /// Hears of a frame before it is parsed. Only timing cares.
@@ -84,6 +93,31 @@ pub(crate) trait FrameSink: Sink {
 }
 
 impl FrameSink for OneBuffer<'_> {
+    const COPIES_ONE: bool = true;
+
+    #[inline(always)]
+    fn copy_one(&mut self, frame: &[u8], parsed: Parsed, origin: &Origin) -> bool {
+        let is_good = parsed
+            .verify_and_copy(frame, self.buffer, origin.accepts_partial_checksums)
+            .is_ok();
+        if is_good {
+            let Target {
+                peer,
+                scope_id,
+                flags,
+                ..
+            } = origin.target(frame, parsed);
+            self.sender = Target {
+                peer,
+                scope_id,
+                flags,
+                ..self.sender
+            };
+            self.received = Some(parsed.payload_len());
+        }
+        is_good
+    }
+
     #[inline(always)]
     fn is_full(&self) -> bool {
         self.received.is_some()
@@ -91,15 +125,10 @@ impl FrameSink for OneBuffer<'_> {
 
     #[inline(always)]
     fn accept(&mut self, frame: Frame, parsed: Parsed, origin: &Origin) -> Accepted {
-        if parsed
-            .verify_and_copy(frame.bytes(), self.buffer, origin.accepts_partial_checksums)
-            .is_err()
-        {
-            return Accepted::Refused(frame);
+        match self.copy_one(frame.bytes(), parsed, origin) {
+            true => Accepted::Copied(frame),
+            false => Accepted::Refused(frame),
         }
-        self.sender = origin.target(frame.bytes(), parsed);
-        self.received = Some(parsed.payload_len());
-        Accepted::Copied(frame)
     }
 }
 

@@ -14,6 +14,8 @@ const TICK: Duration = Duration::from_millis(40);
 /// How often it reads route exceptions and sysctls unprompted. That takes some 200 µs, which a
 /// spinning thread on the same CPU feels in its tail; every other tick would double the idle load.
 const TICKS_PER_RECHECK: u64 = 25;
+/// The same while a link is up and has no carrier. The kernel may hold its event back for a second.
+const TICKS_PER_RECHECK_WITHOUT_CARRIER: u64 = 5;
 /// How long a redirected frame may take to reach its ring before it counts as lost. It takes
 /// microseconds, but a hypervisor may stop a CPU in between.
 const TICKS_PER_AUDIT: u64 = 10;
@@ -68,7 +70,15 @@ impl Monitor {
         let saw_error = std::mem::replace(&mut self.route_errors, route_errors) != route_errors;
         // XDP counts a message before the kernel has acted on it, hence the second look.
         let due = std::mem::replace(&mut self.recheck_again, saw_error) || saw_error;
-        let outcome = match due || self.ticks.is_multiple_of(TICKS_PER_RECHECK) {
+        let snapshot = network.snapshot();
+        let mut links = devices
+            .iter()
+            .filter_map(|device| snapshot.link(device.index()));
+        let period = match links.any(|link| link.up && !(link.carrier && link.running)) {
+            true => TICKS_PER_RECHECK_WITHOUT_CARRIER,
+            false => TICKS_PER_RECHECK,
+        };
+        let outcome = match due || self.ticks.is_multiple_of(period) {
             true => network.host.recheck(),
             false => network.host.recheck_firewall(),
         };

@@ -9,7 +9,7 @@ use xudp_host::ethtool::Ethtool;
 use xudp_host::nic::{self, Journal};
 use xudp_host::{Conditions, Driver, Link, Snapshot, ZeroCopy};
 use xudp_progs::{Hook, Redirect};
-use xudp_umem::{FRAME_SIZE, Step, Umem, UmemBuilder, Xsk};
+use xudp_umem::{BindMode, FRAME_SIZE, Step, Umem, UmemBuilder, Xsk};
 
 use super::attaching::{attach, load};
 use super::device::{Device, Parts};
@@ -270,7 +270,7 @@ pub(super) fn reserve_memory(
             Ok(memory) => return Ok(memory),
             Err(error) => error,
         };
-        if error.cause().raw_os_error() != Some(libc::ENOBUFS) {
+        if error.io_error().raw_os_error() != Some(libc::ENOBUFS) {
             return Err(umem_reason(&error));
         }
         // The limit is shared by all of the user's processes, so what is left cannot be read.
@@ -300,7 +300,7 @@ pub(super) fn lockable_bytes() -> usize {
 }
 
 fn umem_reason(error: &xudp_umem::Error) -> Reason {
-    let kind = match (error.step(), error.cause().raw_os_error()) {
+    let kind = match (error.step(), error.io_error().raw_os_error()) {
         (_, Some(libc::EPERM | libc::EACCES)) => Kind::Privileges,
         (Step::Socket, Some(libc::EAFNOSUPPORT)) => Kind::Unsupported,
         (_, Some(libc::ENOMEM | libc::ENOBUFS)) => Kind::Memory,
@@ -321,9 +321,9 @@ fn bind(
     zero_copy: bool,
 ) -> Result<Vec<(u32, Xsk)>, Reason> {
     let mode = match hook {
-        Hook::Generic => xudp_umem::Mode::Copy,
-        Hook::Native if zero_copy => xudp_umem::Mode::ZeroCopy,
-        Hook::Native => xudp_umem::Mode::Best,
+        Hook::Generic => BindMode::Copy,
+        Hook::Native if zero_copy => BindMode::ZeroCopy,
+        Hook::Native => BindMode::Auto,
     };
     let bind_one = |(&queue, umem): (&u32, &mut Umem)| {
         let xsk = umem

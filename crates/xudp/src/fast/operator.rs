@@ -128,6 +128,14 @@ pub fn attach(name: &str, user: Option<u32>) -> io::Result<(Resident, bool)> {
     }
     let (mut resident, is_new) = match attaching::await_room(&link)? {
         Occupant::Resident(resident) => (resident, false),
+        Occupant::Dispatcher(_) => {
+            let text = format!(
+                "{} has libxdp's dispatcher, which stays between processes as the resident program would; \
+                 just start them, and they join it",
+                link.name
+            );
+            return Err(Reason::new(Kind::InterfaceBusy, text).into());
+        }
         _ => {
             let attach =
                 || attaching::on_best_hook(&link, false, |hook| Resident::attach(link.index, hook));
@@ -142,7 +150,7 @@ pub fn attach(name: &str, user: Option<u32>) -> io::Result<(Resident, bool)> {
 }
 
 /// Takes the resident program off a NIC, and says whether there was one. It first undoes the
-/// steering and polling that dead processes have left.
+/// steering, polling and dispatcher members that dead processes have left.
 pub fn detach(name: &str, force: bool) -> io::Result<bool> {
     check_administrator()?;
     let link = find_nic(name)?;
@@ -155,6 +163,15 @@ pub fn detach(name: &str, force: bool) -> io::Result<bool> {
     let resident = match occupant {
         Occupant::Resident(resident) => resident,
         Occupant::OtherVersion(id) => return Err(attaching::other_version(&link, id).into()),
+        Occupant::Dispatcher(dispatcher) => {
+            let swept =
+                keeping_settings(&link, || dispatcher.sweep())?.map_err(io::Error::other)?;
+            log::info!(
+                "{}: took {swept} dead programs out of libxdp's dispatcher",
+                link.name
+            );
+            return Ok(false);
+        }
         _ => return Ok(false),
     };
     if let Some(owner) = owners.first().filter(|_| !force) {

@@ -13,7 +13,7 @@ use crate::{Counter, Datagram, Message};
 /// The most that `UDP_SEGMENT` takes at once.
 const MOST_SEGMENTED: usize = 65507;
 /// Ethernet, IPv4 and UDP: the shortest headers.
-const IPV4_HEADER_LEN: usize = 42;
+pub(super) const IPV4_HEADER_LEN: usize = 42;
 
 /// Why a run of sends stopped before one.
 #[derive(Clone, Copy)]
@@ -77,11 +77,14 @@ impl<const TIMED: bool> Run<'_, TIMED> {
     fn copy(&mut self, template: &Template, payload: &[u8]) -> Result<(), Stop> {
         let mut frame = self.xsk.alloc().ok_or_else(|| self.shortage())?;
         probe!(FRAME if TIMED);
-        // SAFETY: the slice is as long as the payload, and `copy_and_sum` overwrites all of it.
-        let Some(room) = (unsafe { frame.expose_back(payload.len()) }) else {
+        // The packet starts where a received one would, in the lines that are in the cache.
+        let header_len = template.header_len();
+        // SAFETY: the first bytes are trimmed off unread, and `copy_and_sum` overwrites the rest.
+        if unsafe { frame.expose_back(header_len + payload.len()) }.is_none() {
             return Err(Stop::Twin(Counter::SentTooLarge));
-        };
-        let sum = checksum::copy_and_sum(room, payload);
+        }
+        frame.trim_front(header_len);
+        let sum = checksum::copy_and_sum(frame.bytes_mut(), payload);
         self.transmit(template, frame, sum);
         Ok(())
     }
@@ -107,7 +110,7 @@ impl<const TIMED: bool> Run<'_, TIMED> {
             frame.truncate(MIN_FRAME_LEN);
         }
         probe!(HEADERS if TIMED);
-        match self.xsk.transmit(frame) {
+        match self.xsk.send(frame) {
             Ok(()) => self.sent += 1,
             Err(refused) => self.xsk.recycle(refused),
         }
@@ -159,10 +162,10 @@ impl<const TIMED: bool> Run<'_, TIMED> {
             return Err(Stop::Twin(Counter::SentTooLarge));
         }
         self.reserve_room(count as u32)?;
-        if self.xsk.free() < count as u32 {
+        if self.xsk.free_frames() < count as u32 {
             self.xsk.collect();
         }
-        if self.xsk.free() < count as u32 {
+        if self.xsk.free_frames() < count as u32 {
             return Err(self.shortage());
         }
         message
@@ -228,7 +231,7 @@ fn pass_on_each<const PLAIN_IPV4: bool>(
         let len = frame.bytes().len();
         if datagram.envelope.target != *target
             || !unpadded.contains(&len)
-            || !xsk.can_transmit(frame)
+            || !xsk.can_send(frame)
             || !xsk.is_home_of(frame)
             || frame.headroom() < template.header_len()
         {
@@ -248,7 +251,7 @@ fn pass_on_each<const PLAIN_IPV4: bool>(
             && template.write(header, len, sum, last_id.wrapping_add(count as u16))
         {
             // The caller has made room, and the frame is ours and not empty.
-            let _ = xsk.transmit(frame);
+            let _ = xsk.send(frame);
         }
     }
     count
@@ -328,7 +331,7 @@ impl Outgoing for &mut [Datagram] {
     ) -> Result<usize, Stop> {
         let datagram = &mut self[position];
         let leaves_in_place = |frame: &Frame| {
-            run.xsk.can_transmit(frame)
+            run.xsk.can_send(frame)
                 && frame.bytes().len() <= max_payload
                 && frame.headroom() >= template.header_len()
         };

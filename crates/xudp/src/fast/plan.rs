@@ -43,7 +43,7 @@ impl Plan {
         Self {
             target: Target::new(None),
             version: Self::NEVER,
-            way: Way::Twin(Counter::SentFastPathOff),
+            way: Way::Twin(Counter::SentKernelOnly),
         }
     }
 }
@@ -173,7 +173,7 @@ impl Router {
         /// For sends that the kernel is about to refuse, or whose way only it knows.
         const UNSURE: Counter = Counter::SentComplexRoute;
         if self.firewalled && profile.firewall == Firewall::Respect || profile.peer_hidden {
-            return Err(Counter::SentFastPathOff);
+            return Err(Counter::SentKernelOnly);
         }
         let (peer, scope_id) = destination(profile, target).ok_or(UNSURE)?;
         let ip = peer.ip();
@@ -219,7 +219,7 @@ impl Router {
             .ok_or(if egress.is_some() {
                 UNSURE
             } else {
-                Counter::SentFastPathOff
+                Counter::SentKernelOnly
             })?;
         match route.kind {
             RouteKind::Local => return Err(Counter::SentLocal),
@@ -229,7 +229,7 @@ impl Router {
             RouteKind::Multicast if route.gateway.is_none() => {}
             _ => return Err(UNSURE),
         }
-        let egress = egress.ok_or(Counter::SentFastPathOff)?;
+        let egress = egress.ok_or(Counter::SentKernelOnly)?;
         let source = Endpoint::new(
             question.source.or(route.source).ok_or(UNSURE)?,
             profile.local.port(),

@@ -58,8 +58,10 @@ pub(super) struct Profile {
 
 impl Profile {
     pub fn read(twin: &Twin, settings: &Settings) -> io::Result<Self> {
+        let is_fresh = !twin.is_adopted() && !settings.shares_port;
         Self::read_with(
             twin,
+            is_fresh,
             settings.firewall,
             settings.timestamps,
             settings.exclusive_multicast,
@@ -69,26 +71,38 @@ impl Profile {
     pub fn reread(&self, twin: &Twin) -> io::Result<Self> {
         Self::read_with(
             twin,
+            false,
             self.firewall,
             self.timestamps,
             self.exclusive_multicast,
         )
     }
 
+    /// System calls are most of a bind's time, so a twin that `is_fresh` is not asked what only its
+    /// user could have set. Sysctls and cgroup programs may have set the rest.
     fn read_with(
         twin: &Twin,
+        is_fresh: bool,
         firewall: Firewall,
         timestamps: bool,
         exclusive_multicast: bool,
     ) -> io::Result<Self> {
         let (socket, chosen, is_ipv6) = (twin.socket(), *twin.chosen(), twin.is_ipv6());
-        let local = Endpoint::from(twin.std().local_addr()?);
+        let local = Endpoint::from(if is_fresh {
+            twin.bound()
+        } else {
+            twin.std().local_addr()?
+        });
         let frames = |bytes: usize| (bytes / BYTES_PER_FRAME).clamp(1, 1 << 20) as u32;
-        let reuse_port = socket.reuse_port()?;
+        let reuse_port = !is_fresh && socket.reuse_port()?;
         let takes_v4 = local.is_ipv4() || local.ip().is_unspecified() && !socket.only_v6()?;
         let mut profile = Self {
             local,
-            peer: twin.std().peer_addr().ok(),
+            peer: if is_fresh {
+                None
+            } else {
+                twin.std().peer_addr().ok()
+            },
             peer_hidden: chosen.peer_hidden,
             is_ipv6,
             takes_v4,
@@ -96,7 +110,7 @@ impl Profile {
             bound_interface: Some(get_int(twin.std(), SOL_SOCKET, SO_BINDTOIFINDEX)? as u32)
                 .filter(|&index| index != 0),
             reuse_port,
-            shares_port: reuse_port || socket.reuse_address()?,
+            shares_port: reuse_port || !is_fresh && socket.reuse_address()?,
             receive_budget: frames(socket.recv_buffer_size()?),
             send_budget: frames(socket.send_buffer_size()?),
             v4: FamilyOptions::default(),
@@ -114,22 +128,39 @@ impl Profile {
             profile.v4 = FamilyOptions {
                 hop_limit: chosen.ttl,
                 traffic_class: twin.traffic_class(false)?,
-                multicast_hop_limit: socket.multicast_ttl_v4()? as u8,
-                multicast_loop: socket.multicast_loop_v4()?,
+                multicast_hop_limit: if is_fresh {
+                    1
+                } else {
+                    socket.multicast_ttl_v4()? as u8
+                },
+                multicast_loop: is_fresh || socket.multicast_loop_v4()?,
             };
             profile.mtu_discovery = get_int(twin.std(), IPPROTO_IP, libc::IP_MTU_DISCOVER)?;
+            let source = if is_fresh {
+                Ipv4Addr::UNSPECIFIED
+            } else {
+                socket.multicast_if_v4()?
+            };
             profile.multicast_source_v4 =
-                Some(socket.multicast_if_v4()?).filter(|_| !chosen.multicast_interface_hidden);
+                Some(source).filter(|_| !chosen.multicast_interface_hidden);
         }
         if profile.takes_v6 {
             profile.v6 = FamilyOptions {
                 hop_limit: chosen.hops,
                 traffic_class: twin.traffic_class(true)?,
-                multicast_hop_limit: socket.multicast_hops_v6()? as u8,
-                multicast_loop: socket.multicast_loop_v6()?,
+                multicast_hop_limit: if is_fresh {
+                    1
+                } else {
+                    socket.multicast_hops_v6()? as u8
+                },
+                multicast_loop: is_fresh || socket.multicast_loop_v6()?,
             };
-            profile.multicast_interface_v6 =
-                Some(socket.multicast_if_v6()?).filter(|&index| index != 0);
+            let index = if is_fresh {
+                0
+            } else {
+                socket.multicast_if_v6()?
+            };
+            profile.multicast_interface_v6 = Some(index).filter(|&index| index != 0);
         }
         Ok(profile)
     }
@@ -208,5 +239,30 @@ pub(super) fn check_adopted(twin: &Twin) -> Result<(), Reason> {
             ),
         )),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Mode, UdpSocket};
+
+    #[test]
+    fn what_is_assumed_of_a_fresh_twin_is_what_the_kernel_says() {
+        let plain = UdpSocket::builder().mode(Mode::Kernel).only_v6(false);
+        let builders = [
+            plain.clone().reuse_address(true),
+            plain.clone().reuse_port(true),
+            plain,
+        ];
+        for (builder, address) in builders
+            .iter()
+            .flat_map(|builder| [(builder, "127.0.0.1:0"), (builder, "[::1]:0")])
+        {
+            let socket = builder.bind(address).unwrap();
+            let twin = &socket.engine.twin;
+            let profile = Profile::read(twin, &builder.settings().unwrap()).unwrap();
+            assert_eq!(profile, profile.reread(twin).unwrap());
+        }
     }
 }

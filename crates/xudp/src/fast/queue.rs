@@ -3,8 +3,8 @@
 //! Whoever holds the lock reads the ring for everybody: its own datagrams it takes, and the others
 //! it hands over to their sockets' backlogs.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use xudp_host::Snapshot;
@@ -14,7 +14,8 @@ use xudp_umem::{Doorbell, Frame, Kick, Xsk};
 use super::lane::LaneState;
 use super::plan::Router;
 use super::queue_lock::{QueueGuard, QueueLock};
-use crate::{Counter, FrameCounts};
+use crate::twin::system::Bell;
+use crate::{Counter, FrameCounts, lock};
 
 /// The frames that a zero-copy driver always keeps, so that it can receive the kernel's traffic
 /// however stalled our readers are: ixgbe's default ring. Never more than a quarter of what is lent.
@@ -40,6 +41,8 @@ pub(crate) struct Queue {
     pub(super) busy_polls: AtomicBool,
     /// Sleepers and event loops that each frame on this queue wakes.
     pub(super) watchers: AtomicU32,
+    /// The sleepers among them.
+    watching: Mutex<Vec<Arc<Bell>>>,
     #[cfg(feature = "unstable-internals")]
     pub(crate) kicks_held: AtomicBool,
 }
@@ -98,6 +101,7 @@ impl Queue {
             last_stalled: AtomicU16::new(0),
             busy_polls: AtomicBool::new(false),
             watchers: AtomicU32::new(0),
+            watching: Mutex::new(Vec::with_capacity(8)),
             #[cfg(feature = "unstable-internals")]
             kicks_held: AtomicBool::new(false),
         };
@@ -134,7 +138,17 @@ impl Queue {
         }
     }
 
-    #[inline]
+    /// The same after one `receive_if`, which has shown the kernel its part.
+    #[inline(always)]
+    pub(super) fn commit_receive(&self, state: &mut QueueState) {
+        if state.xsk.is_overdue() {
+            self.commit(state);
+        } else if state.xsk.is_short() && !self.short.load(Relaxed) {
+            self.short.store(true, Relaxed);
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn kick(&self) -> Kick {
         #[cfg(feature = "unstable-internals")]
         if self.kicks_held.load(Relaxed) {
@@ -145,11 +159,11 @@ impl Queue {
 
     /// Counts what the device discarded in a kick that no send made.
     pub(super) fn book(&self, kick: Kick) -> Kick {
-        if kick.discarded > 0
+        if kick.discarded() > 0
             && let Some(lane) = self.lock().lane(self.last_stalled.load(Relaxed))
         {
             lane.stats
-                .add(Counter::DiscardedByDevice, kick.discarded.into());
+                .add(Counter::DiscardedByDevice, kick.discarded().into());
         }
         kick
     }
@@ -250,11 +264,12 @@ impl Queue {
         let goal = self.lock().transmitted;
         loop {
             if self.doorbell.has_unsent() {
-                self.book(self.doorbell.kick());
+                // This loop kicks again if it stalls.
+                let _ = self.book(self.doorbell.kick());
             }
             let mut state = self.lock();
             state.xsk.collect();
-            if state.transmitted - u64::from(state.xsk.sending()) >= goal {
+            if state.completed() >= goal {
                 return true;
             }
             drop(state);
@@ -263,6 +278,21 @@ impl Queue {
             }
             std::thread::sleep(Duration::from_micros(100));
         }
+    }
+
+    pub(super) fn add_watcher(&self, bell: &Arc<Bell>) {
+        self.watchers.fetch_add(1, Relaxed);
+        lock(&self.watching).push(Arc::clone(bell));
+    }
+
+    pub(super) fn remove_watcher(&self, bell: &Arc<Bell>) {
+        lock(&self.watching).retain(|other| !Arc::ptr_eq(other, bell));
+        self.watchers.fetch_sub(1, Relaxed);
+    }
+
+    /// Lets the sleepers see that others' frames keep waking them, which `poll` hides.
+    pub(super) fn rouse_watchers(&self) {
+        lock(&self.watching).iter().for_each(|bell| bell.ring());
     }
 
     pub(super) fn retire(&self) {
@@ -275,22 +305,27 @@ impl Queue {
 
     pub(super) fn count_frames(&self, counts: &mut FrameCounts) {
         let mut state = self.lock();
-        let census = state.xsk.census();
+        let frames = state.xsk.frames();
         let unread: usize = state
             .slots
             .iter()
             .filter_map(|slot| slot.lane.as_ref())
             .map(|lane| lane.backlog.len())
             .sum();
-        counts.total += census.total as usize;
-        counts.free += census.free as usize;
-        counts.lent += (census.receiving + census.sending) as usize;
+        counts.total += frames.total() as usize;
+        counts.free += frames.free() as usize;
+        counts.lent += (frames.receiving() + frames.sending()) as usize;
         counts.unread += unread;
-        counts.held += census.held as isize - unread as isize;
+        counts.held += frames.held() as isize - unread as isize;
     }
 }
 
 impl QueueState {
+    /// Frames ever sent and collected.
+    pub fn completed(&self) -> u64 {
+        self.transmitted - u64::from(self.xsk.sending())
+    }
+
     pub fn add_lane(&mut self, slot: u16, lane: Box<LaneState>) {
         let slot = usize::from(slot);
         if self.slots.len() <= slot {

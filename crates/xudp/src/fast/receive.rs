@@ -164,7 +164,7 @@ impl Lane {
 }
 
 impl FastPath {
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &self,
         twin: &Twin,
@@ -172,7 +172,7 @@ impl FastPath {
         sink: &mut impl FrameSink,
         flags: Flags,
     ) -> io::Result<()> {
-        if self.try_receive(twin, scope, sink, flags)? {
+        if self.receive_express(scope, sink, flags) {
             return Ok(());
         }
         self.wait_and_receive(twin, scope, sink, flags)
@@ -185,7 +185,7 @@ impl FastPath {
     }
 
     #[inline]
-    fn twin_has_news(&self, scope: Scope) -> bool {
+    pub(super) fn twin_has_news(&self, scope: Scope) -> bool {
         Self::reads_twin(scope)
             && self
                 .twin_signal
@@ -196,7 +196,7 @@ impl FastPath {
 
     /// The ring is looked at first: a reader fills backlogs before it shows the ring as read.
     #[inline]
-    fn lane_has_news(&self, position: usize, lane: &Lane) -> bool {
+    pub(super) fn lane_has_news(&self, position: usize, lane: &Lane) -> bool {
         lane.queue.needs_reader() || self.mailbox.has_unread(position)
     }
 
@@ -243,24 +243,38 @@ impl FastPath {
             Scope::Lane(position) => (position, 1),
         };
         for _ in 0..count {
-            let next = if position + 1 < self.lanes.len() {
-                position + 1
-            } else {
-                0
-            };
             if self.read_lane(position, sink, peek) {
-                if count > 1 {
-                    self.next_lane
-                        .store(if peek { position } else { next }, Relaxed);
-                }
-                if Self::reads_twin(scope) && self.twins_turn.load(Relaxed) == peek {
-                    self.twins_turn.store(!peek, Relaxed);
-                }
+                self.pass_turn(scope, position, peek);
                 return Ok(true);
             }
-            position = next;
+            position = self.lane_after(position);
         }
         Ok(twin_has_news && !twin_first && self.read_twin(twin, sink, flags)?)
+    }
+
+    #[inline(always)]
+    fn lane_after(&self, position: usize) -> usize {
+        if position + 1 < self.lanes.len() {
+            position + 1
+        } else {
+            0
+        }
+    }
+
+    /// Follows a delivery by the lane at `position`.
+    #[inline(always)]
+    pub(super) fn pass_turn(&self, scope: Scope, position: usize, peek: bool) {
+        if scope == Scope::Socket && self.lanes.len() > 1 {
+            let next = if peek {
+                position
+            } else {
+                self.lane_after(position)
+            };
+            self.next_lane.store(next, Relaxed);
+        }
+        if self.twins_turn.load(Relaxed) == peek && Self::reads_twin(scope) {
+            self.twins_turn.store(!peek, Relaxed);
+        }
     }
 
     #[inline(always)]

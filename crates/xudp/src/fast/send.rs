@@ -15,15 +15,11 @@ use crate::batch::Failures;
 use crate::datagram::Buffer;
 use crate::engine::Scope;
 use crate::envelope::Envelope;
-use crate::twin::{Twin, would_block};
+use crate::twin::Twin;
 use crate::{BatchError, Counter, Datagram, Flags, Message};
 
-/// How long a send that finds no room spins before it naps. A ring of small frames drains in 70 µs
-/// at 10 Gbit/s, and a nap would let it run dry.
-const SPIN_FOR_ROOM: Duration = Duration::from_micros(200);
-const NAP_FOR_ROOM: Duration = Duration::from_micros(100);
-
 impl FastPath {
+    #[inline(always)]
     pub fn send(
         &self,
         twin: &Twin,
@@ -31,8 +27,37 @@ impl FastPath {
         message: &Message<'_>,
         flags: Flags,
     ) -> io::Result<()> {
+        probe!(if on {
+            let send = move || self.send_one::<true>(twin, scope, message, flags);
+            return crate::probe::send(message.payload.len(), send);
+        });
+        self.send_one::<false>(twin, scope, message, flags)
+    }
+
+    #[inline(always)]
+    fn send_one<const TIMED: bool>(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        message: &Message<'_>,
+        flags: Flags,
+    ) -> io::Result<()> {
+        if self.send_express::<TIMED>(twin, scope, message) {
+            return Ok(());
+        }
+        self.send_as_batch::<TIMED>(twin, scope, message, flags)
+    }
+
+    #[inline(never)]
+    fn send_as_batch<const TIMED: bool>(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        message: &Message<'_>,
+        flags: Flags,
+    ) -> io::Result<()> {
         let mut outcome = Ok(());
-        self.send_all(
+        self.send_each::<TIMED>(
             twin,
             scope,
             std::slice::from_ref(message),
@@ -138,7 +163,7 @@ impl FastPath {
 
     /// A connected socket's send reports an ICMP error that has come since the last call.
     #[inline(always)]
-    fn has_pending_error(&self, twin: &Twin) -> bool {
+    pub(super) fn has_pending_error(&self, twin: &Twin) -> bool {
         self.connected.load(Relaxed)
             && self.twin_signal.latest(&self.network).error.load(Relaxed)
             && self.twin_signal.confirm_error(twin)
@@ -174,7 +199,7 @@ impl FastPath {
 
     /// The lane that `scope` sends on, on the interface that it last left by.
     #[inline(always)]
-    fn sending_lane(&self, scope: Scope) -> usize {
+    pub(super) fn sending_lane(&self, scope: Scope) -> usize {
         let seat = &self.seats[self.last_seat(scope).load(Relaxed)];
         match scope {
             Scope::Socket => seat.home_lane,
@@ -214,7 +239,7 @@ impl FastPath {
             .get_mut(usize::from(lane.origin.slot))
             .and_then(|slot| slot.lane.as_deref_mut())
         else {
-            return Some(Stop::Twin(Counter::SentFastPathOff));
+            return Some(Stop::Twin(Counter::SentKernelOnly));
         };
         let mut run = Run::<TIMED> {
             xsk,
@@ -292,12 +317,12 @@ impl FastPath {
     }
 
     #[inline(always)]
-    fn kick(&self, twin: &Twin, lane: &Lane) {
+    pub(super) fn kick(&self, twin: &Twin, lane: &Lane) {
         let kick = lane.queue.kick();
-        if kick.discarded > 0 {
-            twin.count(Counter::DiscardedByDevice, kick.discarded.into());
+        if kick.discarded() > 0 {
+            twin.count(Counter::DiscardedByDevice, kick.discarded().into());
         }
-        if kick.stalled {
+        if kick.stalled() {
             self.seats[lane.seat]
                 .device
                 .courier
@@ -319,7 +344,10 @@ impl FastPath {
         let seat = &self.seats[self.lanes[cursor.lane].seat];
         let reason = match stop {
             Stop::Twin(reason) => reason,
-            Stop::Full => return self.await_room(twin, cursor, flags),
+            Stop::Full => {
+                let since = *cursor.waiting_since.get_or_insert_with(Instant::now);
+                return self.await_room(twin, &self.lanes[cursor.lane], since, flags);
+            }
             Stop::Queue(queue) => {
                 let found = seat
                     .lanes
@@ -352,34 +380,6 @@ impl FastPath {
             _ => {}
         }
         outcome
-    }
-
-    /// Lets a little time pass, or fails if the call may not wait any longer.
-    fn await_room(&self, twin: &Twin, cursor: &mut Cursor, flags: Flags) -> io::Result<()> {
-        let lane = &self.lanes[cursor.lane];
-        let waited = cursor
-            .waiting_since
-            .get_or_insert_with(Instant::now)
-            .elapsed();
-        if !twin.may_wait(flags)
-            || twin
-                .write_timeout()
-                .is_some_and(|timeout| waited >= timeout)
-        {
-            if let Some(gate) = twin.write_gate_in_use() {
-                gate.heed_twin_room(twin, false);
-                gate.bell.silence();
-                self.seats[lane.seat].device.courier.remind(&gate.bell);
-            }
-            return Err(would_block());
-        }
-        if waited < SPIN_FOR_ROOM && self.wait != crate::Wait::Sleep {
-            std::hint::spin_loop();
-        } else {
-            std::thread::sleep(NAP_FOR_ROOM);
-            self.kick(twin, lane);
-        }
-        Ok(())
     }
 
     pub fn new_datagram(&self, scope: Scope, envelope: Envelope) -> io::Result<Datagram> {

@@ -95,6 +95,9 @@ impl FastPath {
         sink: &mut impl FrameSink,
         flags: Flags,
     ) -> io::Result<()> {
+        if self.try_receive(twin, scope, sink, flags)? {
+            return Ok(());
+        }
         let starved = self.lanes_of(scope).any(|(_, lane)| lane.is_held_up());
         if starved || !twin.may_wait(flags) {
             if Self::reads_twin(scope) && self.read_twin(twin, sink, flags)? {
@@ -112,16 +115,16 @@ impl FastPath {
             .read_timeout()
             .and_then(|timeout| start.checked_add(timeout));
         let habit = self.lanes_of(scope).next().map(|(_, lane)| &lane.habit);
-        let received = match (self.wait, habit) {
-            (Wait::Spin, _) => self.spin(twin, scope, sink, flags, deadline)?,
-            (Wait::Adaptive, Some(habit)) if habit.should_spin() => {
-                let until = deadline.map_or(start + SPIN, |deadline| deadline.min(start + SPIN));
-                let received = self.spin(twin, scope, sink, flags, Some(until))?;
-                habit.record(received);
-                received
-            }
-            _ => false,
+        let habit = habit.filter(|_| self.wait == Wait::Adaptive);
+        let spins = self.wait == Wait::Spin || habit.is_some_and(SpinHabit::should_spin);
+        let until = match habit {
+            Some(_) => Some(deadline.map_or(start + SPIN, |deadline| deadline.min(start + SPIN))),
+            None => deadline,
         };
+        let received = spins && self.spin(twin, scope, sink, flags, until)?;
+        if let Some(habit) = habit.filter(|_| spins) {
+            habit.record(received);
+        }
         if received {
             Ok(())
         } else {
@@ -152,7 +155,10 @@ impl FastPath {
             let turns = if self.busy_poll(scope) { 1 } else { TURNS };
             for _ in 0..turns {
                 lookout.prefetch();
-                if self.has_news(scope) && self.try_receive(twin, scope, sink, flags)? {
+                if self.has_news(scope)
+                    && (self.receive_express(scope, sink, flags)
+                        || self.try_receive(twin, scope, sink, flags)?)
+                {
                     return Ok(true);
                 }
                 std::hint::spin_loop();
@@ -243,9 +249,7 @@ impl FastPath {
             timeout
         };
 
-        queues
-            .clone()
-            .for_each(|queue| _ = queue.watchers.fetch_add(1, Relaxed));
+        queues.clone().for_each(|queue| queue.add_watcher(bell));
         couriers.clone().for_each(|courier| courier.add_client());
         let has_unread = self.mailbox.enlist(scope, bell, || {});
         let outcome = if has_unread {
@@ -258,7 +262,7 @@ impl FastPath {
             bell.silence();
         }
         couriers.for_each(|courier| courier.remove_client());
-        queues.for_each(|queue| _ = queue.watchers.fetch_sub(1, Relaxed));
+        queues.for_each(|queue| queue.remove_watcher(bell));
 
         if twin_fd.is_some() && polled[0].any() == Some(true) {
             self.twin_signal.news.readable.store(true, SeqCst);

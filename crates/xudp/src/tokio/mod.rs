@@ -44,8 +44,8 @@ use crate::{Path, Stats, StatsHandle};
 ///   [`send_batch`](Self::send_batch) and [`send_datagrams`](Self::send_datagrams) may have sent a
 ///   part, and say how to know which.
 ///
-/// It has no `AsFd`, `into_std`, `device` or `bind_device`. Bind a kernel socket to the device, and
-/// pass it to [`from_std`](Self::from_std).
+/// It has no `AsFd`, `into_std` or deprecated method. In place of `device` and `bind_device`, bind
+/// a kernel socket to the device, and pass it to [`from_std`](Self::from_std).
 pub struct UdpSocket {
     registration: Registration,
     socket: crate::UdpSocket,

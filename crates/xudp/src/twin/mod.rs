@@ -23,13 +23,19 @@ pub(crate) mod system;
 
 pub(crate) use system::{cpus_near, monotonic_nanos, pin_thread, set_reuse_port, would_block};
 
-/// Lends `read` a buffer that holds any datagram.
-pub(crate) fn with_scratch<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+/// Room for any datagram.
+pub(crate) const LARGEST: usize = 1 << 16;
+
+/// Lends `read` a buffer that holds any `count` datagrams.
+pub(crate) fn with_scratch<T>(count: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     // Taken out for the call, and made afresh if it is in use or the thread is ending.
     let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
-    scratch.resize(1 << 16, 0);
-    let outcome = read(&mut scratch);
+    if scratch.len() < count * LARGEST {
+        // Unlike a resize, this touches no page.
+        scratch = vec![0; count * LARGEST];
+    }
+    let outcome = read(&mut scratch[..count * LARGEST]);
     let _ = SCRATCH.try_with(|kept| kept.set(scratch));
     outcome
 }

@@ -130,7 +130,7 @@ pub(crate) fn receive(
         family::check_readable(twin)?;
     }
     // Only a buffer that is long enough tells a datagram's length on every system.
-    let (full_len, peer) = super::with_scratch(|whole| {
+    let (full_len, peer) = super::with_scratch(1, |whole| {
         let (len, peer) = if flags.contains(Flags::PEEK) {
             twin.std().peek_from(whole)
         } else {

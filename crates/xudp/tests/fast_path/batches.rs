@@ -74,7 +74,7 @@ fn metadata_is_the_same_on_both_paths() {
                 (&b"much too"[..], true, 13, Ecn::NotEct)
             );
             assert_eq!(
-                (first.peer(), first.local_ip(), first.interface()),
+                (first.peer(), first.local_ip(), first.interface_index()),
                 (address(&peer), Some(to), Some(pair.a.index))
             );
             assert_eq!(first.queue().is_some(), mode == Mode::Required);

@@ -164,7 +164,7 @@ fn without_privileges_auto_works_and_warns_once_and_required_names_the_capabilit
                 socket.path().reason().unwrap().kind(),
                 ReasonKind::Privileges
             );
-            assert_eq!(socket.stats().get(Counter::SentFastPathOff), 1);
+            assert_eq!(socket.stats().get(Counter::SentKernelOnly), 1);
         }
     });
 }

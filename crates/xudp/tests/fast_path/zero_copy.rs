@@ -114,7 +114,7 @@ fn refused_datagrams_come_back_whole() {
     assert_frames_conserved(&pair.a, 2);
     for datagram in batch {
         let refused = socket.send_datagram(datagram).unwrap_err();
-        assert_eq!(refused.error().raw_os_error(), Some(libc::ENETUNREACH));
+        assert_eq!(refused.io_error().raw_os_error(), Some(libc::ENETUNREACH));
         let mut datagram = refused.into_datagram();
         datagram.set_peer(good);
         socket.send_datagram(datagram).unwrap();

@@ -1,0 +1,192 @@
+//! The short way for `recv_from` and `send_to`: one datagram, and nothing out of the ordinary.
+//!
+//! The general paths serve batches, peeks, backlogs and failures, and a single datagram pays for all
+//! of that: half as many instructions again, most of them cold after a system call. These two handle no
+//! special case. They change nothing and return false, and the general path takes over.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use xudp_progs::Label;
+use xudp_umem::{FRAME_SIZE, HEADROOM};
+use xudp_wire::{MIN_FRAME_LEN, Template, checksum};
+
+use super::FastPath;
+use super::frame_sink::FrameSink;
+use super::lane::Lane;
+use super::outgoing::IPV4_HEADER_LEN;
+use super::plan::Way;
+use super::queue::{QueueState, Slot};
+use crate::engine::Scope;
+use crate::twin::Twin;
+use crate::{Counter, Flags, Message};
+
+impl FastPath {
+    /// Receives the next frame of a ring, if it is this socket's and nothing else comes first.
+    #[inline(always)]
+    pub(super) fn receive_express<S: FrameSink>(
+        &self,
+        scope: Scope,
+        sink: &mut S,
+        flags: Flags,
+    ) -> bool {
+        if !S::COPIES_ONE || flags.contains(Flags::PEEK) || self.twin_has_news(scope) {
+            return false;
+        }
+        let position = match scope {
+            Scope::Lane(position) => position,
+            Scope::Socket if self.lanes.len() == 1 => 0,
+            Scope::Socket => self.first_lane_with_news(),
+        };
+        let received = (self.lanes.get(position))
+            .is_some_and(|lane| lane.queue.doorbell.has_received() && lane.copy_next(sink));
+        if received {
+            self.pass_turn(scope, position, false);
+        }
+        received
+    }
+
+    /// Counting from the one whose turn it is. Beyond the last if there is none.
+    #[inline(never)]
+    fn first_lane_with_news(&self) -> usize {
+        let (first, count) = (self.next_lane.load(Relaxed), self.lanes.len());
+        let has_news = |&position: &usize| self.lane_has_news(position, &self.lanes[position]);
+        (first..count)
+            .chain(0..first)
+            .find(has_news)
+            .unwrap_or(count)
+    }
+
+    /// Sends a message that is not to be cut, if the last one had the same target and there is room.
+    #[inline(always)]
+    pub(super) fn send_express<const TIMED: bool>(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        message: &Message<'_>,
+    ) -> bool {
+        if message.segment_size != 0 || self.has_pending_error(twin) {
+            return false;
+        }
+        let lane = &self.lanes[self.sending_lane(scope)];
+        let mut state = lane.queue.lock();
+        let QueueState {
+            xsk,
+            slots,
+            transmitted,
+            ..
+        } = &mut *state;
+        let Some(Slot {
+            lane: Some(own), ..
+        }) = slots.get_mut(usize::from(lane.origin.slot))
+        else {
+            return false;
+        };
+        let Way::Ring {
+            template,
+            max_payload,
+        } = &own.plan.way
+        else {
+            return false;
+        };
+        if own.plan.version != self.network.version()
+            || own.plan.target != message.target
+            || message.payload.len() > *max_payload
+            || xsk.sending() >= own.profile.send_budget
+        {
+            return false;
+        }
+        probe!(NEXT_HOP if TIMED);
+        let ip_id = own.ip_id.wrapping_add(1);
+        // SAFETY: `write_frame` overwrites all of the range that it returns.
+        let sent = unsafe {
+            xsk.send_written(
+                #[inline(always)]
+                |frame| write_frame::<TIMED>(frame, template, message.payload, ip_id),
+            )
+        };
+        if !sent {
+            return false;
+        }
+        own.ip_id = ip_id;
+        own.stats.add(Counter::SentFast, 1);
+        *transmitted += 1;
+        drop(state);
+        probe!(RING if TIMED);
+        self.kick(twin, lane);
+        probe!(KICK if TIMED);
+        true
+    }
+}
+
+impl Lane {
+    #[inline(always)]
+    fn copy_next(&self, sink: &mut impl FrameSink) -> bool {
+        let mut guard = self.queue.lock();
+        let state = &mut *guard;
+        let Some(Slot {
+            lane: Some(own),
+            arrived,
+            ..
+        }) = state.slots.get_mut(usize::from(self.origin.slot))
+        else {
+            return false;
+        };
+        let received = own.backlog.is_empty()
+            && state.xsk.receive_if(
+                #[inline(always)]
+                |frame| self.copy_if_ours(frame, sink),
+            );
+        if !received {
+            return false;
+        }
+        *arrived = arrived.wrapping_add(1);
+        own.stats.add(Counter::ReceivedFast, 1);
+        self.queue.ledger.release(self.origin.slot, 1);
+        self.queue.commit_receive(state);
+        true
+    }
+
+    #[inline(always)]
+    fn copy_if_ours(&self, frame: &[u8], sink: &mut impl FrameSink) -> bool {
+        let ours = (self.origin.slot, self.generation);
+        let is_ours =
+            Label::of(frame).is_some_and(|label| (label.slot(), label.generation()) == ours);
+        // The same call twice, so that the common case gets code of its own.
+        match (is_ours, xudp_wire::is_plain_ipv4(frame)) {
+            (false, _) => false,
+            (true, true) => self.parse_and_copy(frame, sink),
+            (true, false) => self.parse_and_copy(frame, sink),
+        }
+    }
+
+    #[inline(always)]
+    fn parse_and_copy(&self, frame: &[u8], sink: &mut impl FrameSink) -> bool {
+        sink.picked_up(frame, &self.origin);
+        match xudp_wire::parse(frame) {
+            Ok(parsed) => sink.copy_one(frame, parsed, &self.origin),
+            Err(_) => false,
+        }
+    }
+}
+
+/// Returns where the packet lies: where a received one would, in the lines that are in the cache.
+#[inline(always)]
+fn write_frame<const TIMED: bool>(
+    frame: &mut [u8; FRAME_SIZE],
+    template: &Template,
+    payload: &[u8],
+    ip_id: u16,
+) -> Option<std::ops::Range<usize>> {
+    probe!(FRAME if TIMED);
+    let (header, rest) = frame[HEADROOM..].split_at_mut(template.header_len());
+    // No driver pads in zero-copy mode. A long payload overwrites this, for less than a branch costs.
+    rest[..MIN_FRAME_LEN - IPV4_HEADER_LEN].fill(0);
+    let sum = checksum::copy_and_sum(rest.get_mut(..payload.len())?, payload);
+    probe!(COPY_AND_CHECKSUM if TIMED);
+    template
+        .write(header, payload.len(), sum, ip_id)
+        .then_some(())?;
+    probe!(HEADERS if TIMED);
+    Some(HEADROOM..HEADROOM + (header.len() + payload.len()).max(MIN_FRAME_LEN))
+}
