@@ -1,8 +1,9 @@
-//! xudp in the ecosystem: under tokio, under quinn, and under dnsperf.
+//! xudp in the ecosystem: under tokio, under quinn, under dnsperf, and beside sockperf and netperf.
 //!
-//! `cargo bench ecosystem` runs all three, and `ecosystem/tokio`, `ecosystem/quic` or
-//! `ecosystem/dns` one of them. Each contender has a link of its own, and each end one pinned thread.
+//! `cargo bench ecosystem` runs all four parts, and `ecosystem/PART` one of `tokio`, `quic`, `dns` and
+//! `agreement`. Each contender has a link of its own, and each end one pinned thread.
 
+mod agreement;
 mod dns;
 mod host;
 mod quic;
@@ -37,10 +38,11 @@ fn main() -> Result<()> {
         udp::give_up(&mut report, &why);
         return Ok(report.finish()?);
     }
-    let parts: [(_, fn(_, &mut _) -> _); 3] = [
+    let parts: [(_, fn(_, &mut _) -> _); 4] = [
         ("tokio", udp::measure),
         ("quic", quic::measure),
         ("dns", dns::measure),
+        ("agreement", agreement::measure),
     ];
     for (name, measure) in parts {
         if chosen.as_deref().is_none_or(|chosen| chosen == name) {

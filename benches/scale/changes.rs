@@ -144,5 +144,29 @@ pub fn measure(report: &mut Report) -> io::Result<()> {
         let name = format!("longest time for a change of {what} to act");
         report.target(&name, worst, Limit::AtMost(100.0), " ms");
     }
+    let name = "longest time from carrier back to the fast path";
+    report.target(name, worst_recovery()?, Limit::AtMost(1000.0), " ms");
     Ok(())
+}
+
+/// Drops the far end of the link again and again.
+fn worst_recovery() -> io::Result<f64> {
+    let pair = Pair::builder().veth().build()?;
+    let host = Host {
+        socket: bind(&pair.a, UdpSocket::builder(), (pair.a.v4, PORT))?,
+        wire: RawLink::open(&pair.b)?,
+        pair,
+    };
+    let (far_end, peer) = (&host.pair.b, (host.pair.b.v4, PORT).into());
+    let is_fast = || host.sends(1, peer, Counter::SentFast);
+    let mut worst = 0_f64;
+    for _ in 0..REPEATS {
+        far_end.ip(format!("link set {} down", far_end.interface))?;
+        host.time("", || Ok(!is_fast()?))?;
+        let start = Instant::now();
+        far_end.ip(format!("link set {} up", far_end.interface))?;
+        host.time("", is_fast)?;
+        worst = worst.max(start.elapsed().as_secs_f64() * 1e3);
+    }
+    Ok(worst)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::cargo::{self, EVERYTHING};
 use crate::packages;
 use crate::privileges::Privileges;
-use crate::process::{Checked, announce, describe};
+use crate::process::{Checked, announce, describe, find};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
 
@@ -49,6 +49,17 @@ pub fn run() -> Result<()> {
         cargo::strict(&["clippy", "--package", "xudp", "--no-default-features"])
             .args(DENY_WARNINGS),
     )?;
+    step(
+        cargo::strict(&[
+            "clippy",
+            "--package",
+            "xudp",
+            "--no-default-features",
+            "--features",
+            "timing,tokio",
+        ])
+        .args(DENY_WARNINGS),
+    )?;
     // What other systems get, run on this one.
     let mut portable = cargo::strict(&[
         "test",
@@ -75,6 +86,15 @@ pub fn run() -> Result<()> {
     privileges.lend_to(tests.args(EVERYTHING))?;
     if !may_skip {
         tests.env("XUDP_REQUIRE_PRIVILEGES", "1");
+    }
+    if find("netperf").is_none() {
+        match crate::lab::netperf() {
+            Ok(folder) => _ = tests.env("XUDP_TEST_TOOLS", folder),
+            Err(error) => {
+                announce(format!("THE TEST WITH NETPERF IS SKIPPED: {error:#}"));
+                tests.args(["--", "--skip", "netperf_runs"]);
+            }
+        }
     }
     step(&mut tests)?;
 

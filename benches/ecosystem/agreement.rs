@@ -1,0 +1,146 @@
+//! Our round-trip figure against sockperf's and netperf's: all three time a blocking kernel socket
+//! against the same server on the fast path.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use xudp::{Mode, UdpSocket, Wait};
+use xudp_cli::link::{Cpus, Link, Side};
+use xudp_cli::rr::{self, Outcome, Plan, Served};
+use xudp_testbed::{End, find_tool, pin_to_cpu};
+use xudp_workspace::bench::{self, Limit, Report};
+
+const ROUNDS: usize = 5;
+const SIZE: usize = 64;
+
+/// A tool, which figure it gives, that figure of ours, and how to get the tool's in microseconds.
+type Peer = (
+    &'static str,
+    &'static str,
+    fn(&Outcome) -> f64,
+    fn(&End, SocketAddr) -> Result<f64>,
+);
+
+const PEERS: [Peer; 2] = [
+    (
+        "sockperf",
+        "median",
+        |ours| ours.round_trips.percentile(50.0) as f64 / 1e3,
+        sockperf,
+    ),
+    (
+        "netperf",
+        "mean",
+        |ours| 1e6 / ours.transactions_per_second(),
+        netperf,
+    ),
+];
+
+fn number_after(printed: &str, label: &str) -> Result<f64> {
+    let number = || {
+        printed
+            .split_once(label)?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    number().with_context(|| format!("no {label:?} in:\n{printed}"))
+}
+
+fn sockperf(client: &End, server: SocketAddr) -> Result<f64> {
+    let (ip, port) = (server.ip(), server.port());
+    let arguments = format!("ping-pong -i {ip} -p {port} -t 1 -m {SIZE} --full-rtt");
+    number_after(&client.tool("sockperf", arguments)?, "percentile 50.000 =")
+}
+
+fn netperf(client: &End, server: SocketAddr) -> Result<f64> {
+    let (ip, port) = (server.ip(), server.port());
+    let arguments =
+        format!("-N -H {ip} -t UDP_RR -l 1 -- -P ,{port} -r {SIZE},{SIZE} -k TRANSACTION_RATE");
+    Ok(1e6 / number_after(&client.tool("netperf", arguments)?, "TRANSACTION_RATE=")?)
+}
+
+fn ours(server: SocketAddr) -> Result<Outcome> {
+    let mut socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
+    socket.connect(server)?;
+    let plan = Plan::echo(SIZE, Duration::from_secs(1));
+    rr::run(
+        &mut socket,
+        &plan,
+        &AtomicBool::new(false),
+        &AtomicU64::new(0),
+    )
+}
+
+pub fn measure(cpus: Cpus, report: &mut Report) -> Result<()> {
+    let link = Link::new()?;
+    let client = link.end(Side::Client).context("the link has no ends")?;
+    let mut socket = link.bind(
+        Side::Server,
+        &UdpSocket::builder().mode(Mode::Required).wait(Wait::Spin),
+    )?;
+    let (server, counters, stop) = (
+        socket.local_addr()?,
+        socket.stats_handle(),
+        AtomicBool::new(false),
+    );
+    thread::scope(|scope| {
+        let serving = scope.spawn(|| {
+            pin_to_cpu(cpus.server)?;
+            rr::serve(
+                &mut socket,
+                None,
+                Duration::from_millis(50),
+                &stop,
+                &Served::default(),
+            )
+        });
+        let compared = client.run(|| {
+            pin_to_cpu(cpus.client)?;
+            PEERS
+                .into_iter()
+                .try_for_each(|peer| compare(report, client, server, peer))
+        });
+        stop.store(true, Relaxed);
+        serving.join().expect("the server panicked")?;
+        compared
+    })?;
+    let stats = counters.stats();
+    ensure!(
+        stats.kernel_received() + stats.kernel_sent() == 0,
+        "the server left the fast path: {stats}"
+    );
+    Ok(())
+}
+
+fn compare(
+    report: &mut Report,
+    client: &End,
+    server: SocketAddr,
+    (tool, figure, of_ours, theirs): Peer,
+) -> Result<()> {
+    let (name, limit) = (
+        format!("our {figure} round trip, distance from {tool}'s"),
+        Limit::AtMost(10.0),
+    );
+    if let Err(missing) = find_tool(tool) {
+        report.not_measurable(&name, &missing.to_string(), limit, "%");
+        return Ok(());
+    }
+    let rounds = bench::interleave(2, ROUNDS, |contender| match contender {
+        0 => theirs(client, server),
+        _ => ours(server).map(|outcome| of_ours(&outcome)),
+    })?;
+    let title = format!("{figure} round trip, µs");
+    crate::compare(report, &title, &[tool, "xudp rr"], &rounds, |&micros| {
+        micros
+    });
+    let ratio = rounds.median_ratio(1, 0, |&micros| micros);
+    report.target(&name, 100.0 * (ratio - 1.0).abs(), limit, "%");
+    Ok(())
+}
