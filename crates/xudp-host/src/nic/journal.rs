@@ -7,6 +7,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
+use std::process;
 
 use super::Rule;
 
@@ -34,7 +35,8 @@ pub(super) enum Record {
 #[derive(Debug)]
 pub(super) struct Entry {
     path: PathBuf,
-    _locked: File,
+    locked: File,
+    owner: u32,
 }
 
 /// The right to read and add entries, which one thread of the host has at a time.
@@ -106,10 +108,7 @@ impl Turn<'_> {
             let (mut file, mut text) = (File::open(&path).ok()?, String::new());
             file.read_to_string(&mut text).ok()?;
             let is_orphan = file.try_lock().is_ok();
-            let entry = is_orphan.then_some(Entry {
-                path,
-                _locked: file,
-            });
+            let entry = is_orphan.then(|| Entry::new(path, file));
             Some((Record::parse(&text)?, entry))
         };
         self.journal.paths().into_iter().filter_map(read).collect()
@@ -126,10 +125,7 @@ impl Turn<'_> {
             file.write_all(record.text().as_bytes()).map(|()| file)
         };
         let file = write().map_err(|error| self.journal.unwritable(&error))?;
-        Ok(Entry {
-            path,
-            _locked: file,
-        })
+        Ok(Entry::new(path, file))
     }
 }
 
@@ -140,7 +136,24 @@ impl Drop for Turn<'_> {
     }
 }
 
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // As for a turn. But a child's copy must not give up the parent's entry.
+        if self.owner == process::id() {
+            let _ = self.locked.unlock();
+        }
+    }
+}
+
 impl Entry {
+    fn new(path: PathBuf, locked: File) -> Self {
+        Self {
+            path,
+            locked,
+            owner: process::id(),
+        }
+    }
+
     /// Says that the change is undone.
     pub fn settle(self) {
         // If it stays, a later clean-up finds nothing to do and removes it.
@@ -181,5 +194,30 @@ impl Record {
             "polling" => Self::Polling(words),
             _ => return None,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_its_owner_gives_an_entry_up_though_a_child_shares_the_descriptor() {
+        let folder = std::env::temp_dir().join(format!("xudp-journal-{}", process::id()));
+        let journal = Journal::in_folder(folder.clone());
+        let turn = journal.turn().unwrap();
+        let is_orphan = || turn.records()[0].1.is_some();
+        let entry = turn.add(&Record::Polling(vec![0, 1])).unwrap();
+        let childs_copy = || Entry {
+            path: entry.path.clone(),
+            locked: entry.locked.try_clone().unwrap(),
+            owner: entry.owner + 1,
+        };
+        drop(childs_copy());
+        assert!(!is_orphan());
+        let _held = childs_copy();
+        drop(entry);
+        assert!(is_orphan());
+        fs::remove_dir_all(folder).unwrap();
     }
 }
