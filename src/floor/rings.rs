@@ -10,6 +10,7 @@ use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 use xudp::Transport;
 use xudp_testbed::End;
+use xudp_umem::ReturnStack;
 
 const FRAME_SIZE: usize = 4096;
 
@@ -59,6 +60,7 @@ pub struct Floor {
     umem: Umem,
     tuning: Tuning,
     zero_copy: bool,
+    return_stack: ReturnStack,
     /// Frames for sending, most recently used last.
     free: Vec<FrameDesc>,
     /// Received frames on their way back to the fill ring.
@@ -122,6 +124,7 @@ impl Floor {
             umem,
             tuning,
             zero_copy,
+            return_stack: ReturnStack::detect(),
             free: spent.split_off(tuning.rx_frames),
             spent,
             batch: vec![FrameDesc::default(); frames as usize],
@@ -206,7 +209,9 @@ impl Floor {
         let fd = unsafe { BorrowedFd::borrow_raw(self.tx.fd().as_raw_fd()) };
         // Each try that is not the last sends or drops a frame, unless the device is stuck.
         for _ in 0..=self.sending {
-            match rustix::net::send(fd, &[], SendFlags::DONTWAIT) {
+            let sent = rustix::net::send(fd, &[], SendFlags::DONTWAIT);
+            self.return_stack.cover();
+            match sent {
                 Ok(_) => break,
                 Err(Errno::AGAIN | Errno::BUSY) => {}
                 Err(error) => return Err(error.into()),

@@ -60,6 +60,7 @@ mod mapping;
 mod model;
 mod pool;
 mod promotion;
+mod return_stack;
 mod ring;
 mod umem;
 mod xsk;
@@ -71,6 +72,7 @@ pub use error::{Error, Step};
 pub use frame::Frame;
 pub use lookout::Lookout;
 pub use mapping::Placement;
+pub use return_stack::ReturnStack;
 pub use umem::{BindMode, Umem, UmemBuilder};
 pub use xsk::Xsk;
 

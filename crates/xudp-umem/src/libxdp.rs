@@ -13,14 +13,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use libxdp_sys::{xsk_ring_cons, xsk_ring_prod, xsk_socket, xsk_umem};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use rustix::net::SendFlags;
+use rustix::net::{RecvFlags, SendFlags};
 use xsk_rs::config::{SocketConfig, UmemConfig};
 
 use crate::circuit::{CompletionRing, FillRing, RxRing, TxRing};
 use crate::fork::{Placeholder, Withheld};
 use crate::pool::Lease;
 use crate::ring::{Consumer, Indices, Producer, Ring};
-use crate::{Error, Step};
+use crate::{Error, ReturnStack, Step};
 
 /// libxdp's views of a producer and a consumer ring. It keeps pointers to them, so they never move.
 struct RingPair(NonNull<(xsk_ring_prod, xsk_ring_cons)>);
@@ -182,6 +182,7 @@ impl Drop for Registration {
 pub(crate) struct Binding {
     socket: *mut xsk_socket,
     fd: libc::c_int,
+    return_stack: ReturnStack,
     registration: Arc<Registration>,
     withheld: Vec<Withheld>,
     _rings: [RingPair; 2],
@@ -245,6 +246,7 @@ impl Binding {
         let binding = Self {
             socket,
             fd,
+            return_stack: ReturnStack::detect(),
             registration: Arc::clone(registration),
             withheld,
             _rings: [packets, addresses],
@@ -303,22 +305,14 @@ impl Binding {
     pub fn wake_sender(&self) -> Result<(), i32> {
         // rustix inlines the call. The C library's is a cancellation point, at two atomic operations.
         let sent = rustix::net::send(self.fd(), &[], SendFlags::DONTWAIT);
+        self.return_stack.cover();
         sent.map(drop).map_err(rustix::io::Errno::raw_os_error)
     }
 
     /// Asks the driver to look at the fill ring. It fails only while the device cannot receive.
     pub fn wake_receiver(&self) {
-        // SAFETY: no buffer and no address are passed.
-        unsafe {
-            libc::recvfrom(
-                self.fd,
-                ptr::null_mut(),
-                0,
-                libc::MSG_DONTWAIT,
-                ptr::null_mut(),
-                ptr::null_mut(),
-            )
-        };
+        let _ = rustix::net::recv(self.fd(), &mut [0u8; 0], RecvFlags::DONTWAIT);
+        self.return_stack.cover();
     }
 }
 
