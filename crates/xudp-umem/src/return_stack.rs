@@ -11,28 +11,35 @@ use std::sync::OnceLock;
 
 const MITIGATION: &str = "/sys/devices/system/cpu/vulnerabilities/spec_rstack_overflow";
 
-/// Knows whether system calls leave the kernel's addresses on the return stack.
+/// Knows whether the return stack is to be covered after a system call.
 #[derive(Clone, Copy, Debug)]
 #[doc(hidden)]
 pub struct ReturnStack {
-    is_left_full: bool,
+    /// Never set where there is a shadow stack.
+    needs_cover: bool,
 }
 
 impl ReturnStack {
-    /// This machine's. Elsewhere the stack is right after a call, and covering it would cost.
+    /// This process's. Without Safe RET the stack is right after a call, and covering it would cost.
     pub fn detect() -> Self {
-        static IS_LEFT_FULL: OnceLock<bool> = OnceLock::new();
+        static HAS_SAFE_RET: OnceLock<bool> = OnceLock::new();
         let read = || std::fs::read_to_string(MITIGATION).is_ok_and(|text| names_safe_ret(&text));
+        Self::new(*HAS_SAFE_RET.get_or_init(read))
+    }
+
+    fn new(has_safe_ret: bool) -> Self {
         Self {
-            is_left_full: *IS_LEFT_FULL.get_or_init(read),
+            needs_cover: has_safe_ret && !arch::has_shadow_stack(),
         }
     }
 
     /// Call it right after an inlined system call, before any function returns.
     #[inline(always)]
     pub fn cover(self) {
-        if self.is_left_full {
-            push_traps();
+        if self.needs_cover {
+            // SAFETY: there was no shadow stack. Only a program's start-up code can turn one on, as
+            // the function that does so can never return.
+            unsafe { arch::push_traps() };
         }
     }
 }
@@ -42,34 +49,52 @@ fn names_safe_ret(mitigation: &str) -> bool {
 }
 
 #[cfg(all(target_arch = "x86_64", not(miri)))]
-#[inline(always)]
-fn push_traps() {
+mod arch {
+    use std::arch::asm;
+
     /// How many functions may return before the next system call.
     const TRAPS: u32 = 12;
-    // SAFETY: each call's address is taken off the stack at once, and without `nostack` nothing lies
-    // there. A shadow stack would keep it and fault later, so a thread that has one skips all this:
-    // `rdsspq` leaves its register alone if there is none, also on CPUs that do not know it.
-    unsafe {
-        std::arch::asm!(
-            "rdsspq {shadow_stack}",
-            "test {shadow_stack}, {shadow_stack}",
-            "jnz 5f",
-            "2: call 4f",
-            "3: pause",
-            "lfence",
-            "jmp 3b",
-            "4: add rsp, 8",
-            "dec {left:e}",
-            "jnz 2b",
-            "5:",
-            shadow_stack = inout(reg) 0u64 => _,
-            left = inout(reg) TRAPS => _,
-        );
+
+    /// Asking before each `push_traps` would add 2% to a round trip.
+    pub fn has_shadow_stack() -> bool {
+        let mut pointer = 0u64;
+        // SAFETY: it writes only this register, and is a no-op without a shadow stack, also on CPUs
+        // that do not know it.
+        unsafe { asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack)) };
+        pointer != 0
+    }
+
+    /// # Safety
+    /// The thread has no shadow stack, which would keep these calls and fault at the next return.
+    #[inline(always)]
+    pub unsafe fn push_traps() {
+        // SAFETY: each call's address is taken off the stack at once, and without `nostack` nothing
+        // lies there.
+        unsafe {
+            asm!(
+                "2: call 4f",
+                "3: pause",
+                "lfence",
+                "jmp 3b",
+                "4: add rsp, 8",
+                "dec {left:e}",
+                "jnz 2b",
+                left = inout(reg) TRAPS => _,
+            );
+        }
     }
 }
 
 #[cfg(not(all(target_arch = "x86_64", not(miri))))]
-fn push_traps() {}
+mod arch {
+    pub fn has_shadow_stack() -> bool {
+        false
+    }
+
+    /// # Safety
+    /// It does nothing.
+    pub unsafe fn push_traps() {}
+}
 
 #[cfg(test)]
 mod tests {
@@ -95,7 +120,7 @@ mod tests {
         #[inline(never)]
         fn sum_to(depth: u64) -> u64 {
             let kept = black_box([depth; 16]);
-            ReturnStack { is_left_full: true }.cover();
+            ReturnStack::new(true).cover();
             assert_eq!(black_box(&kept), &[depth; 16]);
             depth.checked_sub(1).map_or(0, sum_to) + depth
         }

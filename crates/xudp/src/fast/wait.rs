@@ -50,12 +50,14 @@ pub(super) struct SpinHabit {
 }
 
 impl SpinHabit {
+    #[inline]
     fn should_spin(&self) -> bool {
         let skips = self.skips_left.load(Relaxed);
         self.skips_left.store(skips.saturating_sub(1), Relaxed);
         skips == 0
     }
 
+    #[inline]
     fn record(&self, paid: bool) {
         let penalty = self.penalty.load(Relaxed);
         if paid {
@@ -87,6 +89,8 @@ impl Drop for ReadGate {
 }
 
 impl FastPath {
+    /// Up to the end of the first spin it runs as little code as it can, and reads no clock. In copy
+    /// mode the kernel's send fills this CPU's caches, and is slower for all that runs between two.
     #[inline(never)]
     pub(super) fn wait_and_receive(
         &self,
@@ -95,43 +99,82 @@ impl FastPath {
         sink: &mut impl FrameSink,
         flags: Flags,
     ) -> io::Result<()> {
-        if self.try_receive(twin, scope, sink, flags)? {
+        if self.has_news(scope) && self.try_receive(twin, scope, sink, flags)? {
             return Ok(());
         }
         let starved = self.lanes_of(scope).any(|(_, lane)| lane.is_held_up());
         if starved || !twin.may_wait(flags) {
-            if Self::reads_twin(scope) && self.read_twin(twin, sink, flags)? {
-                return Ok(());
-            }
-            self.rearm_read_gate();
-            return Err(if starved {
-                all_frames_held()
-            } else {
-                would_block()
-            });
+            return self.receive_without_waiting(twin, scope, sink, flags, starved);
         }
+        let habit = self.habit(scope);
+        let spins = self.wait == Wait::Spin || habit.is_some_and(SpinHabit::should_spin);
+        if spins && self.spin(twin, scope, sink, flags)? {
+            habit.inspect(|habit| habit.record(true));
+            return Ok(());
+        }
+        self.wait_by_the_clock(twin, scope, sink, flags, spins)
+    }
+
+    /// Only adaptive waits have one.
+    #[inline(always)]
+    fn habit(&self, scope: Scope) -> Option<&SpinHabit> {
+        let (_, lane) = self.lanes_of(scope).next()?;
+        (self.wait == Wait::Adaptive).then_some(&lane.habit)
+    }
+
+    #[inline(never)]
+    fn receive_without_waiting(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        sink: &mut impl FrameSink,
+        flags: Flags,
+        starved: bool,
+    ) -> io::Result<()> {
+        if Self::reads_twin(scope) && self.read_twin(twin, sink, flags)? {
+            return Ok(());
+        }
+        self.rearm_read_gate();
+        Err(if starved {
+            all_frames_held()
+        } else {
+            would_block()
+        })
+    }
+
+    #[inline(never)]
+    fn wait_by_the_clock(
+        &self,
+        twin: &Twin,
+        scope: Scope,
+        sink: &mut impl FrameSink,
+        flags: Flags,
+        spins: bool,
+    ) -> io::Result<()> {
         let start = Instant::now();
         let deadline = twin
             .read_timeout()
             .and_then(|timeout| start.checked_add(timeout));
-        let habit = self.lanes_of(scope).next().map(|(_, lane)| &lane.habit);
-        let habit = habit.filter(|_| self.wait == Wait::Adaptive);
-        let spins = self.wait == Wait::Spin || habit.is_some_and(SpinHabit::should_spin);
-        let until = match habit {
-            Some(_) => Some(deadline.map_or(start + SPIN, |deadline| deadline.min(start + SPIN))),
-            None => deadline,
-        };
-        let received = spins && self.spin(twin, scope, sink, flags, until)?;
-        if let Some(habit) = habit.filter(|_| spins) {
-            habit.record(received);
+        if spins {
+            let habit = self.habit(scope);
+            let until = habit
+                .map(|_| start + SPIN)
+                .into_iter()
+                .chain(deadline)
+                .min();
+            let mut received = false;
+            while !received && until.is_none_or(|until| Instant::now() < until) {
+                received = self.spin(twin, scope, sink, flags)?;
+            }
+            habit.inspect(|habit| habit.record(received));
+            if received {
+                return Ok(());
+            }
         }
-        if received {
-            Ok(())
-        } else {
-            self.sleep(twin, scope, sink, flags, deadline)
-        }
+        self.sleep(twin, scope, sink, flags, deadline)
     }
 
+    /// Spins for some microseconds.
     #[inline(always)]
     fn spin(
         &self,
@@ -139,7 +182,6 @@ impl FastPath {
         scope: Scope,
         sink: &mut impl FrameSink,
         flags: Flags,
-        until: Option<Instant>,
     ) -> io::Result<bool> {
         // A flow stays on its queue, so the next datagram most likely comes where the last one did.
         let likely = match scope {
@@ -151,22 +193,18 @@ impl FastPath {
                 .unwrap_or(self.lanes.len() - 1),
         };
         let mut lookout = self.lanes[likely].queue.doorbell.lookout();
-        loop {
-            let turns = if self.busy_poll(scope) { 1 } else { TURNS };
-            for _ in 0..turns {
-                lookout.prefetch();
-                if self.has_news(scope)
-                    && (self.receive_express(scope, sink, flags)
-                        || self.try_receive(twin, scope, sink, flags)?)
-                {
-                    return Ok(true);
-                }
-                std::hint::spin_loop();
+        let turns = if self.busy_poll(scope) { 1 } else { TURNS };
+        for _ in 0..turns {
+            lookout.prefetch();
+            if self.has_news(scope)
+                && (self.receive_express(scope, sink, flags)
+                    || self.try_receive(twin, scope, sink, flags)?)
+            {
+                return Ok(true);
             }
-            if until.is_some_and(|until| Instant::now() >= until) {
-                return Ok(false);
-            }
+            std::hint::spin_loop();
         }
+        Ok(false)
     }
 
     fn sleep(
@@ -324,11 +362,13 @@ impl FastPath {
 
 impl Lane {
     /// Whether the application holds the whole budget, so that nothing more can arrive.
+    #[inline(always)]
     fn is_held_up(&self) -> bool {
         // Only worth the lock after a receive that handed frames out.
-        if !self.has_lent.load(Relaxed) {
-            return false;
-        }
+        self.has_lent.load(Relaxed) && self.holds_whole_budget()
+    }
+
+    fn holds_whole_budget(&self) -> bool {
         let state = self.queue.lock();
         let Some((arrived, Some(own))) = state
             .slots
