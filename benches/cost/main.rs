@@ -24,7 +24,7 @@ use bare::Bare;
 use ours::{Calls, Xudp};
 use smol::Smoltcp;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 60;
 /// 10 GbE delivers a frame of 64 bytes this often.
 const BUDGET_NANOS: f64 = 67.2;
 

@@ -13,7 +13,8 @@ use xudp_cli::rr::{self, Outcome, Plan, Served};
 use xudp_testbed::{End, find_tool, pin_to_cpu};
 use xudp_workspace::bench::{self, Limit, Report};
 
-const ROUNDS: usize = 5;
+/// Each takes a second, the least that the tools allow, so single ones differ by 20%.
+const ROUNDS: usize = 25;
 const SIZE: usize = 64;
 
 /// A tool, which figure it gives, that figure of ours, and how to get the tool's in microseconds.

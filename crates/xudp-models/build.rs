@@ -6,14 +6,16 @@
 use std::fmt::Write;
 use std::{env, fs};
 
-const SOURCES: [(&str, &str); 9] = [
+const SOURCES: [(&str, &str); 11] = [
     ("queue_lock", "../xudp/src/fast/queue_lock.rs"),
     ("attention", "../xudp/src/fast/attention.rs"),
     ("sleepers", "../xudp/src/fast/sleepers.rs"),
     ("circuit", "../xudp-umem/src/circuit.rs"),
     ("counts", "../xudp-umem/src/counts.rs"),
     ("frame", "../xudp-umem/src/frame.rs"),
+    ("offer", "../xudp-umem/src/offer.rs"),
     ("pool", "../xudp-umem/src/pool.rs"),
+    ("prefetch", "../xudp-umem/src/prefetch.rs"),
     ("promotion", "../xudp-umem/src/promotion.rs"),
     ("ring", "../xudp-umem/src/ring.rs"),
 ];

@@ -4,7 +4,7 @@
 
 use std::net::SocketAddr;
 
-use xudp_wire::{Flow, Parsed, Template, checksum, parse};
+use xudp_wire::{Flow, Ordinary, Parsed, Template, checksum, parse};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&[out_len, flags], frame)) = data.split_first_chunk() else {
@@ -16,6 +16,13 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     }
     if flags & 1 != 0 {
         fix_ipv4_checksum(&mut frame);
+    }
+    if let Some(found) = Ordinary::of(&frame) {
+        let parsed = parse(&frame).unwrap();
+        assert_eq!(found.endpoints(), parsed.endpoints(&frame));
+        assert_eq!(found.payload_len(), parsed.payload_len());
+        let sum = parsed.verify(&frame, false).unwrap();
+        assert_eq!(found.payload_sum().get(), sum.get());
     }
     if let Ok(parsed) = parse(&frame) {
         verify(&frame, parsed, out_len.into(), flags & 2 != 0);

@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use crate::counts::FrameCounts;
+use crate::offer::{Offer, offer_each};
 use crate::pool::Pool;
+use crate::prefetch::{PREFETCH_AHEAD, prefetch, prefetch_packet_ahead};
 use crate::promotion::Promotion;
 use crate::ring::{Consumer, Descriptor, Producer};
 use crate::{FRAME_SIZE, Frame, HEADROOM};
@@ -16,15 +18,6 @@ const IDLE_BATCH: u32 = 4;
 /// Frames to refill or complete at once when there is no idle time. Each such step costs a cache
 /// miss on an index that the kernel also uses.
 const BUSY_BATCH: u32 = 64;
-
-/// How many descriptors ahead a received packet is prefetched: enough to cover a miss to another
-/// core, and fewer than the ways of an L1 set, which all packets' first lines share.
-const PREFETCH_AHEAD: u32 = 8;
-
-/// The same for the rest of a long packet. The CPU's own prefetcher starts afresh on each page, and
-/// has hardly got going when the packet ends.
-const PREFETCH_REST_AHEAD: u32 = 2;
-const CACHE_LINE: u32 = 64;
 
 pub(crate) type FillRing = Producer<u64>;
 pub(crate) type RxRing = Consumer<Descriptor>;
@@ -150,23 +143,8 @@ impl Circuit {
 
     #[inline(never)]
     fn prefetch_burst(&self, first: u32) {
-        (first..PREFETCH_AHEAD.min(self.rx.known())).for_each(|ahead| self.prefetch(ahead));
-    }
-
-    #[inline]
-    fn prefetch(&self, ahead: u32) {
-        if let Some(descriptor) = self.rx.peek(ahead) {
+        for descriptor in (first..PREFETCH_AHEAD).map_while(|ahead| self.rx.peek(ahead)) {
             prefetch(self.pool.address(descriptor.address));
-        }
-    }
-
-    #[inline(never)]
-    fn prefetch_rest(&self) {
-        if let Some(Descriptor { address, len, .. }) = self.rx.peek(PREFETCH_REST_AHEAD) {
-            let packet = self.pool.address(address);
-            for line in 1..len.div_ceil(CACHE_LINE) {
-                prefetch(packet.wrapping_add((line * CACHE_LINE) as usize));
-            }
         }
     }
 
@@ -176,42 +154,37 @@ impl Circuit {
         if self.rx.known() == 0 && self.ready() == 0 {
             return None;
         }
-        self.prefetch(PREFETCH_AHEAD);
         let next = self.rx.peek(0)?;
-        if next.len > CACHE_LINE && self.rx.known() > PREFETCH_REST_AHEAD {
-            self.prefetch_rest();
-        }
+        prefetch_packet_ahead(&self.pool, next, |ahead| self.rx.peek(ahead));
         Some(next)
-    }
-
-    /// The kernel reports no other kind. The check is cheaper than the trust.
-    #[inline(always)]
-    fn is_in_own_frame(&self, Descriptor { address, len, .. }: Descriptor) -> bool {
-        address % FRAME_SIZE as u64 + u64::from(len) <= FRAME_SIZE as u64
-            && self.pool.holds(address)
     }
 
     #[inline(always)]
     pub fn receive(&mut self) -> Option<Frame> {
-        let next = self.next_received()?;
+        let Descriptor { address, len, .. } = self.next_received()?;
         self.rx.skip();
-        if !self.is_in_own_frame(next) {
-            return None;
+        // SAFETY: it is checked first, and has just left the ring.
+        (self.pool.holds_packet(address, len))
+            .then(|| unsafe { self.pool.hand_out_received(address, 0, len as usize) })
+    }
+
+    #[inline(always)]
+    pub fn receive_each<P>(
+        &mut self,
+        places: impl ExactSizeIterator<Item = P>,
+        consider: impl FnMut(P, Offer<'_>),
+    ) -> usize {
+        if (self.rx.known() as usize) < places.len() {
+            self.ready();
         }
-        let (index, start) = (
-            next.address / FRAME_SIZE as u64,
-            next.address % FRAME_SIZE as u64,
-        );
-        let end = start + u64::from(next.len);
-        // SAFETY: we lent the frame through the fill ring, and the kernel has now given it back.
-        Some(unsafe { self.pool.hand_out(index as usize, start as u16, end as u16) })
+        offer_each(&mut self.pool, &mut self.rx, places, consider)
     }
 
     #[inline(always)]
     pub fn receive_if(&mut self, read: impl FnOnce(&[u8]) -> bool) -> bool {
         let Some(next) = self
             .next_received()
-            .filter(|&next| self.is_in_own_frame(next))
+            .filter(|next| self.pool.holds_packet(next.address, next.len))
         else {
             return false;
         };
@@ -272,12 +245,21 @@ impl Circuit {
     #[inline(always)]
     pub fn send(&mut self, frame: Frame) -> Result<(), Frame> {
         let is_full = self.sending() == self.tx.capacity() && !self.make_room();
-        let len = frame.bytes().len() as u32;
         // An empty descriptor is invalid, and ixgbe never completes an invalid one.
-        if len == 0 || is_full || !self.pool.shares_arena(&frame) {
+        if frame.bytes().is_empty() || is_full || !self.pool.shares_arena(&frame) {
             return Err(frame);
         }
+        // SAFETY: all three were just checked.
+        unsafe { self.send_unchecked(frame) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// The frame lies in the pool's arena and is not empty, and the TX ring has room.
+    #[inline(always)]
+    pub unsafe fn send_unchecked(&mut self, frame: Frame) {
         let address = self.pool.offset_of(&frame) + frame.headroom() as u64;
+        let len = frame.bytes().len() as u32;
         self.pool.take_back(frame);
         // SAFETY: the kernel reads descriptors in order and completes only what it has read, and
         // fewer than a ring's worth are uncompleted.
@@ -288,7 +270,6 @@ impl Circuit {
                 options: 0,
             })
         };
-        Ok(())
     }
 
     #[cold]
@@ -412,15 +393,4 @@ unsafe fn show(
             std::slice::from_raw_parts(pool.address(address), len as usize)
         });
     }
-}
-
-#[inline]
-pub(crate) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint that never faults, and every x86-64 CPU has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

@@ -58,7 +58,9 @@ mod lookout;
 mod mapping;
 #[cfg(test)]
 mod model;
+mod offer;
 mod pool;
+mod prefetch;
 mod promotion;
 mod return_stack;
 mod ring;
@@ -72,6 +74,7 @@ pub use error::{Error, Step};
 pub use frame::Frame;
 pub use lookout::Lookout;
 pub use mapping::Placement;
+pub use offer::Offer;
 pub use return_stack::ReturnStack;
 pub use umem::{BindMode, Umem, UmemBuilder};
 pub use xsk::Xsk;

@@ -166,7 +166,7 @@ proptest! {
     #[test]
     fn frames_are_conserved_and_have_one_owner(
         before_wrap in 0..100u32,
-        steps in prop::collection::vec((0..13u8, 0..3usize, any::<usize>()), 0..2000),
+        steps in prop::collection::vec((0..14u8, 0..3usize, any::<usize>()), 0..2000),
     ) {
         let mut sockets = sockets(3, 0u32.wrapping_sub(before_wrap));
         // Each held frame with the mark that it was given, which a second owner would overwrite.
@@ -205,6 +205,18 @@ proptest! {
                         (pick % 4 > 0).then_some(HEADROOM..HEADROOM + 8)
                     })
                 }),
+                12 => {
+                    let before = held.len();
+                    let count = circuit.receive_each(0..pick % 7, |place, offer| {
+                        let mark: [u8; 8] = offer.packet().try_into().unwrap();
+                        // One byte too many is refused, and ends the run.
+                        let len = 8 + usize::from(place == pick % 5);
+                        held.extend(offer.take(0, len).map(|frame| (frame, mark)));
+                    });
+                    prop_assert!(count == held.len() - before && count <= (pick % 7).min(pick % 5));
+                    prop_assert!(count > 0 || pick % 7 == 0 || pick % 5 == 0 || expected[socket].is_empty());
+                    prop_assert!(held[before..].iter().map(|held| held.1).eq(expected[socket].drain(..count)));
+                }
                 7 => kernel.send(pick % 2 == 0),
                 9 => (0..pick % 12).for_each(|_| kernel.take_frame()),
                 8 => drop(circuit.commit()),

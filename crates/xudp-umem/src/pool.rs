@@ -226,6 +226,13 @@ impl Pool {
         offset.wrapping_sub(self.first_byte) < self.bytes
     }
 
+    /// Whether so many bytes from this offset lie in one of the pool's own frames. The kernel reports
+    /// no other kind. The check is cheaper than the trust.
+    #[inline(always)]
+    pub fn holds_packet(&self, offset: u64, len: u32) -> bool {
+        offset % FRAME_SIZE as u64 + u64::from(len) <= FRAME_SIZE as u64 && self.holds(offset)
+    }
+
     #[inline]
     pub fn address(&self, offset: u64) -> *const u8 {
         self.memory.as_ptr().wrapping_add(offset as usize)
@@ -278,6 +285,20 @@ impl Pool {
                 end,
             )
         }
+    }
+
+    /// The frame of the packet at `offset`, showing `len` bytes from `skip` on.
+    ///
+    /// # Safety
+    /// The pool [holds](Self::holds_packet) those bytes, and their frame has just left the RX ring.
+    #[inline(always)]
+    pub unsafe fn hand_out_received(&mut self, offset: u64, skip: usize, len: usize) -> Frame {
+        let (index, start) = (
+            offset as usize / FRAME_SIZE,
+            offset as usize % FRAME_SIZE + skip,
+        );
+        // SAFETY: we lent the frame through the fill ring, and the kernel has now given it back.
+        unsafe { self.hand_out(index, start as u16, (start + len) as u16) }
     }
 
     /// Ends the application's ownership of a frame of this arena, and reports its tag.

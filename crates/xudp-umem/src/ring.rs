@@ -260,6 +260,18 @@ impl<T: Copy> Consumer<T> {
             .then(|| unsafe { self.ring.entry(self.next.wrapping_add(ahead)).read() })
     }
 
+    /// The known entries, up to the end of the ring's memory.
+    ///
+    /// # Safety
+    /// The ring stays mapped and is not published while the result is in use.
+    #[inline]
+    pub unsafe fn contiguous<'a>(&self) -> &'a [T] {
+        let to_end = self.ring.mask + 1 - (self.next & self.ring.mask);
+        let (first, len) = (self.ring.entry(self.next), self.known().min(to_end));
+        // SAFETY: as for `peek`, and they lie within the entries.
+        unsafe { std::slice::from_raw_parts(first.as_ptr(), len as usize) }
+    }
+
     /// An entry that was popped.
     ///
     /// # Safety

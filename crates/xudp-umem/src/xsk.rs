@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::circuit::Circuit;
-use crate::{Direction, Doorbell, FRAME_SIZE, Frame, FrameCounts};
+use crate::{Direction, Doorbell, FRAME_SIZE, Frame, FrameCounts, Offer};
 
 /// An AF_XDP socket's frames and rings, bound to one queue.
 ///
@@ -57,6 +57,31 @@ impl Xsk {
     #[inline(always)]
     pub fn send(&mut self, frame: Frame) -> Result<(), Frame> {
         self.circuit.send(frame)
+    }
+
+    /// [`send`](Self::send), for a caller that has checked all of it.
+    ///
+    /// # Safety
+    /// The frame is not empty and lies in this UMEM, and fewer than
+    /// [`send_capacity`](Self::send_capacity) frames are in flight.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub unsafe fn send_unchecked(&mut self, frame: Frame) {
+        // SAFETY: the promise is the same.
+        unsafe { self.circuit.send_unchecked(frame) }
+    }
+
+    /// Offers received frames in turn, each with one of `places`, and returns how many were taken.
+    /// It stops at the first that is not, and may stop sooner.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn receive_each<P>(
+        &mut self,
+        places: impl ExactSizeIterator<Item = P>,
+        consider: impl FnMut(P, Offer<'_>),
+    ) -> usize {
+        self.circuit.receive_each(places, consider)
     }
 
     /// Shows `read` the next packet. If it returns true, the frame is received, freed and committed,

@@ -4,7 +4,7 @@ use core::fmt;
 use core::hash::{Hash, Hasher};
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use crate::layout::{get, join, put, second_half};
+use crate::layout::{Ipv4Headers, get, ipv4, join, put, second_half, udp};
 
 /// Bytes 8 to 11 of an IPv4-mapped IPv6 address.
 const MAPPED: u32 = u32::from_ne_bytes([0, 0, 0xFF, 0xFF]);
@@ -137,6 +137,17 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
+    #[inline(always)]
+    pub(crate) fn of_ipv4(headers: &Ipv4Headers) -> Self {
+        let end = |address, port| {
+            Endpoint::from_ipv4(get(headers, address), get(headers, ipv4::UDP + port))
+        };
+        Self {
+            source: end(ipv4::SOURCE, udp::SOURCE_PORT),
+            destination: end(ipv4::DESTINATION, udp::DESTINATION_PORT),
+        }
+    }
+
     /// The ends of a reply.
     #[inline]
     #[must_use]

@@ -266,15 +266,7 @@ impl Parsed {
     #[inline(always)]
     pub fn endpoints(&self, frame: &[u8]) -> Endpoints {
         match self.headers(frame) {
-            Some(Headers::Ipv4(headers)) => {
-                let end = |address, port| {
-                    Endpoint::from_ipv4(get(headers, address), get(headers, ipv4::UDP + port))
-                };
-                Endpoints {
-                    source: end(ipv4::SOURCE, udp::SOURCE_PORT),
-                    destination: end(ipv4::DESTINATION, udp::DESTINATION_PORT),
-                }
-            }
+            Some(Headers::Ipv4(headers)) => Endpoints::of_ipv4(headers),
             Some(Headers::Ipv6(headers)) => {
                 let end = |address, port| {
                     Endpoint::from_ipv6(get(headers, address), get(headers, ipv6::UDP + port))

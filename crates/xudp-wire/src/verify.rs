@@ -30,6 +30,14 @@ impl PayloadSum {
     /// The payload has changed, or was never summed.
     pub const UNKNOWN: Self = Self { complement: 0 };
 
+    /// That of a datagram whose checksum is right, from the sum of its headers.
+    #[inline(always)]
+    pub(crate) fn completing(header_sum: Sum) -> Self {
+        Self {
+            complement: header_sum.0,
+        }
+    }
+
     /// The payload's sum.
     #[inline]
     pub fn get(self) -> Option<Sum> {
@@ -104,9 +112,7 @@ impl Parsed {
         accept_partial: bool,
     ) -> Result<PayloadSum, BadChecksum> {
         if (self.header_sum + payload).is_zero() {
-            return Ok(PayloadSum {
-                complement: self.header_sum.0,
-            });
+            return Ok(PayloadSum::completing(self.header_sum));
         }
         rare();
         let udp_header = headers.last_chunk::<UDP_LEN>().ok_or(BadChecksum)?;

@@ -1,7 +1,7 @@
 //! Seeded comparisons with `etherparse`.
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
-use xudp_wire::{BadChecksum, Flow, PayloadSum, Template, checksum, parse};
+use xudp_wire::{BadChecksum, Flow, Ordinary, PayloadSum, Template, checksum, parse};
 
 use crate::generate::{Datagram, bytes, fix_ip_checksum, for_seeds, plain_sum};
 
@@ -201,6 +201,48 @@ fn damaged_frames_get_the_same_verdict() {
     });
     assert!(
         verdicts.iter().all(|&count| count > 20_000),
+        "refused, accepted: {verdicts:?}"
+    );
+}
+
+#[test]
+fn the_short_way_accepts_just_the_ordinary_and_tells_the_same() {
+    let mut verdicts = [0; 2];
+    for_seeds(200_000, |rng| {
+        let datagram = Datagram::random(rng);
+        let mut frame = datagram.frame();
+        if datagram.flow.source.is_ipv4() && datagram.flow.vlan.is_none() {
+            for _ in 0..rng.u8(..3) {
+                let byte = &mut frame[rng.usize(12..42)];
+                *byte = [0, byte.wrapping_add(1), *byte ^ 1 << rng.u8(..8)][rng.usize(..3)];
+            }
+            if rng.u8(..8) != 0 {
+                fix_ip_checksum(&mut frame[14..]);
+            }
+        }
+        match rng.u8(..8) {
+            0 => frame.truncate(rng.usize(..frame.len())),
+            1 => frame.resize(frame.len() + rng.usize(..20), 0xEE),
+            2 => *frame.last_mut().unwrap() ^= 1,
+            3 => frame[40..42].fill(0),
+            _ => {}
+        }
+        let length = |at: usize| usize::from(u16::from_be_bytes([frame[at], frame[at + 1]]));
+        let expected = parse(&frame).ok().and_then(|parsed| {
+            let sum = parsed.verify(&frame, false).ok()?.get()?;
+            let (ends, len) = (parsed.endpoints(&frame), parsed.payload_len());
+            let is_ordinary = parsed.payload_start() == 42 && length(16) == 28 + len;
+            is_ordinary.then_some((ends, len, parsed.traffic_class(), Some(sum)))
+        });
+        let found = Ordinary::of(&frame).map(|found| {
+            let (len, sum) = (found.payload_len(), found.payload_sum().get());
+            (found.endpoints(), len, found.traffic_class(), sum)
+        });
+        assert_eq!(found, expected, "{frame:02X?}");
+        verdicts[usize::from(found.is_some())] += 1;
+    });
+    assert!(
+        verdicts.iter().all(|&count| count > 10_000),
         "refused, accepted: {verdicts:?}"
     );
 }

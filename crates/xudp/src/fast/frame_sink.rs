@@ -1,8 +1,8 @@
 //! The shapes of the receive calls, as the rings fill them.
 
 use xudp_progs::Label;
-use xudp_umem::Frame;
-use xudp_wire::{Parsed, PayloadSum};
+use xudp_umem::{Frame, Xsk};
+use xudp_wire::{Endpoints, Ordinary, Parsed, PayloadSum};
 
 use crate::envelope::{Envelope, Target};
 use crate::sink::{ManyBuffers, ManyOwned, OneBuffer, Sink};
@@ -39,6 +39,11 @@ impl Origin {
         } else {
             0
         };
+        self.reply_to(ends, scope_id)
+    }
+
+    #[inline(always)]
+    fn reply_to(&self, ends: Endpoints, scope_id: u32) -> Target {
         Target {
             peer: ends.source,
             local: ends.destination,
@@ -55,6 +60,18 @@ impl Origin {
             interface: self.interface,
             queue: self.queue,
             traffic_class: parsed.traffic_class(),
+        }
+    }
+
+    /// The same, with no timestamp.
+    #[inline(always)]
+    pub fn ordinary_envelope(&self, datagram: &Ordinary<'_>) -> Envelope {
+        Envelope {
+            target: self.reply_to(datagram.endpoints(), 0),
+            stamp: 0,
+            interface: self.interface,
+            queue: self.queue,
+            traffic_class: datagram.traffic_class(),
         }
     }
 }
@@ -80,6 +97,12 @@ pub(crate) trait FrameSink: Sink {
     #[inline(always)]
     fn copy_one(&mut self, _frame: &[u8], _parsed: Parsed, _origin: &Origin) -> bool {
         false
+    }
+
+    /// Keeps the ring's leading frames while they are ordinary ones, and returns how many.
+    #[inline(always)]
+    fn keep_ordinary(&mut self, _xsk: &mut Xsk, _origin: &Origin, _generation: u32) -> u32 {
+        0
     }
 
     fn is_full(&self) -> bool;
@@ -214,6 +237,12 @@ impl FrameSink for Option<Datagram> {
 }
 
 impl FrameSink for ManyOwned<'_> {
+    #[inline(always)]
+    fn keep_ordinary(&mut self, xsk: &mut Xsk, origin: &Origin, generation: u32) -> u32 {
+        let most = self.end.saturating_sub(self.batch.len());
+        super::ordinary::keep(xsk, self.batch, most, origin, generation)
+    }
+
     #[inline(always)]
     fn is_full(&self) -> bool {
         self.batch.len() >= self.end

@@ -30,6 +30,7 @@ mod obstacle;
 mod opening;
 #[cfg(feature = "unstable-operator")]
 pub mod operator;
+mod ordinary;
 mod outgoing;
 mod plan;
 mod polling;

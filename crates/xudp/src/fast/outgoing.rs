@@ -130,7 +130,7 @@ impl<const TIMED: bool> Run<'_, TIMED> {
             IPV4_HEADER_LEN => pass_on_each::<true>,
             _ => pass_on_each::<false>,
         };
-        let room = (self.budget.min(self.xsk.send_capacity())).saturating_sub(self.xsk.sending());
+        let room = self.budget.saturating_sub(self.xsk.sending());
         let most = batch.len().min(room as usize);
         let count = pass_on_each(
             self.xsk,
@@ -223,15 +223,15 @@ fn pass_on_each<const PLAIN_IPV4: bool>(
         return 0;
     }
     let (template, mut count) = (*template, 0);
+    let room = (batch.len()).min((xsk.send_capacity() - xsk.sending()) as usize);
     let unpadded = MIN_FRAME_LEN.saturating_sub(template.header_len())..=max_payload.min(MAX_FRAME);
-    for datagram in batch {
+    for datagram in &mut batch[..room] {
         let (Buffer::Frame(frame), Some(sum)) = (&mut datagram.buffer, datagram.sum.get()) else {
             break;
         };
         let len = frame.bytes().len();
         if datagram.envelope.target != *target
             || !unpadded.contains(&len)
-            || !xsk.can_send(frame)
             || !xsk.is_home_of(frame)
             || frame.headroom() < template.header_len()
         {
@@ -250,8 +250,8 @@ fn pass_on_each<const PLAIN_IPV4: bool>(
             && let Some(header) = unsafe { frame.expose_front(template.header_len()) }
             && template.write(header, len, sum, last_id.wrapping_add(count as u16))
         {
-            // The caller has made room, and the frame is ours and not empty.
-            let _ = xsk.send(frame);
+            // SAFETY: this is its home, it has the headers, and the loop ends with the room.
+            unsafe { xsk.send_unchecked(frame) };
         }
     }
     count

@@ -105,6 +105,7 @@ impl Lane {
     fn read_ring(&self, state: &mut QueueState, sink: &mut impl FrameSink) -> bool {
         let (mut tally, origin) = (Tally::default(), self.origin);
         let (ours, mut patience) = ((origin.slot, self.generation), PATIENCE);
+        tally.kept = sink.keep_ordinary(&mut state.xsk, &origin, self.generation);
         while !sink.is_full()
             && let Some(frame) = state.xsk.receive()
         {

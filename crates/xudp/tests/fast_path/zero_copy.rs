@@ -232,3 +232,69 @@ fn no_byte_of_an_earlier_datagram_reaches_the_wire_or_the_user() {
         );
     }
 }
+
+#[test]
+fn a_run_of_ordinary_datagrams_may_be_broken_by_any_other() {
+    use xudp_wire::{Endpoint, Flow, Template, checksum};
+
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    let (socket, neighbour) = (bind(&pair.a), bind(&pair.a));
+    let wire = RawLink::open(&pair.b).unwrap();
+    let source = |number: u16| SocketAddr::from((pair.b.v4, 1000 + number));
+    let payload = |number: u16| pattern(usize::from(number) % 100);
+    let frame = |number: u16, to: &UdpSocket| {
+        let template = Template::new(&Flow {
+            source_mac: pair.b.mac,
+            destination_mac: pair.a.mac,
+            vlan: None,
+            source: source(number).into(),
+            destination: Endpoint::from(address(to)),
+            traffic_class: number as u8,
+            hop_limit: 64,
+            dont_fragment: true,
+        });
+        let (mut headers, payload) = ([0; 42], payload(number));
+        assert!(template.write(&mut headers, payload.len(), checksum::sum(&payload), number));
+        [&headers[..], &payload, b"padding"].concat()
+    };
+    let mut batch = Vec::with_capacity(64);
+    // More than the RX ring holds, so that runs meet the end of its memory.
+    for first in (0..3000).step_by(30) {
+        for number in first..first + 30 {
+            let mut ours = frame(number, &socket);
+            match number % 37 {
+                0 => wire.send(&frame(number, &neighbour)).unwrap(),
+                11 => ours[40..42].fill(0),
+                22 => {
+                    let mut damaged = ours.clone();
+                    damaged[35] ^= 1;
+                    wire.send(&damaged).unwrap();
+                }
+                _ => {}
+            }
+            wire.send(&ours).unwrap();
+        }
+        while batch.len() < 30 {
+            assert!(socket.recv_datagrams(&mut batch, 13).unwrap() <= 13);
+        }
+        for (number, datagram) in (first..).zip(batch.drain(..)) {
+            let meta = datagram.meta();
+            assert_eq!(datagram.payload(), payload(number));
+            assert_eq!(
+                (meta.peer(), meta.local_ip(), meta.traffic_class()),
+                (source(number), Some(pair.a.v4.into()), number as u8)
+            );
+            assert_eq!(
+                (meta.interface_index(), meta.queue(), meta.timestamp()),
+                (Some(pair.a.index), Some(0), None)
+            );
+        }
+    }
+    for number in (0..3000).step_by(37) {
+        assert_eq!(neighbour.recv_datagram().unwrap().peer(), source(number));
+    }
+    let counts = [Counter::ReceivedFast, Counter::DroppedBadChecksum];
+    assert_eq!(counts.map(|name| socket.stats().get(name)), [3000, 81]);
+    assert_frames_conserved(&pair.a, 0);
+}

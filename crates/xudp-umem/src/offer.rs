@@ -1,0 +1,76 @@
+//! Going through received frames in one tight loop.
+#![allow(unsafe_code)]
+
+use crate::circuit::RxRing;
+use crate::frame::Frame;
+use crate::pool::Pool;
+use crate::prefetch::prefetch_packet_ahead;
+use crate::ring::Descriptor;
+
+/// The next received packet. Unless it is taken, it stays in the ring.
+#[doc(hidden)]
+pub struct Offer<'a> {
+    pool: &'a mut Pool,
+    rx: &'a mut RxRing,
+    /// The ring's next one, which lies in one of the pool's frames.
+    descriptor: Descriptor,
+}
+
+impl Offer<'_> {
+    /// All that the kernel received.
+    #[inline(always)]
+    pub fn packet(&self) -> &[u8] {
+        let Descriptor { address, len, .. } = self.descriptor;
+        // SAFETY: the kernel has given the frame back, and nobody else has it yet.
+        unsafe { std::slice::from_raw_parts(self.pool.address(address), len as usize) }
+    }
+
+    /// The frame, showing only `len` bytes from `start` on, if the packet has those.
+    #[inline(always)]
+    pub fn take(self, start: usize, len: usize) -> Option<Frame> {
+        self.packet().get(start..)?.get(..len)?;
+        self.rx.skip();
+        let address = self.descriptor.address;
+        // SAFETY: the frame has just left the ring, and the range lies in its packet.
+        Some(unsafe { self.pool.hand_out_received(address, start, len) })
+    }
+}
+
+impl std::fmt::Debug for Offer<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Offer").field(&self.descriptor).finish()
+    }
+}
+
+/// Offers the known frames in turn, each with one of `places`, until one is not taken or the ring's
+/// memory ends. Returns how many were taken.
+#[inline(always)]
+pub(crate) fn offer_each<P>(
+    pool: &mut Pool,
+    rx: &mut RxRing,
+    places: impl Iterator<Item = P>,
+    mut consider: impl FnMut(P, Offer<'_>),
+) -> usize {
+    // SAFETY: nothing is published before this function returns.
+    let known = unsafe { rx.contiguous() };
+    let first = rx.position();
+    for (count, (&descriptor, place)) in known.iter().zip(places).enumerate() {
+        prefetch_packet_ahead(pool, descriptor, |ahead| {
+            known.get(count + ahead as usize).copied()
+        });
+        if !pool.holds_packet(descriptor.address, descriptor.len) {
+            break;
+        }
+        let position = rx.position();
+        let offer = Offer {
+            pool,
+            rx,
+            descriptor,
+        };
+        consider(place, offer);
+        if rx.position() == position {
+            break;
+        }
+    }
+    rx.position().wrapping_sub(first) as usize
+}
