@@ -1,6 +1,10 @@
-//! Our round-trip figure against sockperf's and netperf's: all three time a blocking kernel socket
-//! against the same server on the fast path.
+//! Our round-trip figure against sockperf's and netperf's: each times a kernel socket against the
+//! same server on the fast path.
+//!
+//! netperf's socket blocks, and it gives the mean. For sockperf's median both clients spin: a reply
+//! finds a blocking one asleep about half the time, so its median jumps between two peaks.
 
+use std::convert::identity;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -9,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use xudp::{Mode, UdpSocket, Wait};
 use xudp_cli::link::{Cpus, Link, Side};
-use xudp_cli::rr::{self, Outcome, Plan, Served};
+use xudp_cli::rr::{self, Outcome, Plan, Served, Socket, Spinning};
 use xudp_testbed::{End, find_tool, pin_to_cpu};
 use xudp_workspace::bench::{self, Limit, Report};
 
@@ -17,11 +21,11 @@ use xudp_workspace::bench::{self, Limit, Report};
 const ROUNDS: usize = 25;
 const SIZE: usize = 64;
 
-/// A tool, which figure it gives, that figure of ours, and how to get the tool's in microseconds.
+/// A tool, which figure it gives, and how to get ours and the tool's, in microseconds.
 type Peer = (
     &'static str,
     &'static str,
-    fn(&Outcome) -> f64,
+    fn(SocketAddr) -> Result<f64>,
     fn(&End, SocketAddr) -> Result<f64>,
 );
 
@@ -29,13 +33,13 @@ const PEERS: [Peer; 2] = [
     (
         "sockperf",
         "median",
-        |ours| ours.round_trips.percentile(50.0) as f64 / 1e3,
+        |server| Ok(ours(server, Spinning::new)?.round_trips.percentile(50.0) as f64 / 1e3),
         sockperf,
     ),
     (
         "netperf",
         "mean",
-        |ours| 1e6 / ours.transactions_per_second(),
+        |server| Ok(1e6 / ours(server, identity)?.transactions_per_second()),
         netperf,
     ),
 ];
@@ -55,7 +59,7 @@ fn number_after(printed: &str, label: &str) -> Result<f64> {
 
 fn sockperf(client: &End, server: SocketAddr) -> Result<f64> {
     let (ip, port) = (server.ip(), server.port());
-    let arguments = format!("ping-pong -i {ip} -p {port} -t 1 -m {SIZE} --full-rtt");
+    let arguments = format!("ping-pong -i {ip} -p {port} -t 1 -m {SIZE} --full-rtt --nonblocked");
     number_after(&client.tool("sockperf", arguments)?, "percentile 50.000 =")
 }
 
@@ -66,12 +70,12 @@ fn netperf(client: &End, server: SocketAddr) -> Result<f64> {
     Ok(1e6 / number_after(&client.tool("netperf", arguments)?, "TRANSACTION_RATE=")?)
 }
 
-fn ours(server: SocketAddr) -> Result<Outcome> {
-    let mut socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
+fn ours<S: Socket>(server: SocketAddr, wrap: fn(std::net::UdpSocket) -> S) -> Result<Outcome> {
+    let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
     socket.connect(server)?;
     let plan = Plan::echo(SIZE, Duration::from_secs(1));
     rr::run(
-        &mut socket,
+        &mut wrap(socket),
         &plan,
         &AtomicBool::new(false),
         &AtomicU64::new(0),
@@ -123,7 +127,7 @@ fn compare(
     report: &mut Report,
     client: &End,
     server: SocketAddr,
-    (tool, figure, of_ours, theirs): Peer,
+    (tool, figure, ours, theirs): Peer,
 ) -> Result<()> {
     let (name, limit) = (
         format!("our {figure} round trip, distance from {tool}'s"),
@@ -135,7 +139,7 @@ fn compare(
     }
     let rounds = bench::interleave(2, ROUNDS, |contender| match contender {
         0 => theirs(client, server),
-        _ => ours(server).map(|outcome| of_ours(&outcome)),
+        _ => ours(server),
     })?;
     let title = format!("{figure} round trip, µs");
     crate::compare(report, &title, &[tool, "xudp rr"], &rounds, |&micros| {

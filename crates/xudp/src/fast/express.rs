@@ -17,33 +17,77 @@ use super::lane::Lane;
 use super::outgoing::IPV4_HEADER_LEN;
 use super::plan::Way;
 use super::queue::{QueueState, Slot};
+use super::wait::TURNS;
 use crate::engine::Scope;
 use crate::twin::Twin;
-use crate::{Counter, Flags, Message};
+use crate::{Counter, Flags, Message, Wait};
+
+/// Leaves it to the general path. Being cold, it keeps the way that succeeds in few cache lines.
+#[cold]
+#[inline]
+fn decline() -> bool {
+    false
+}
 
 impl FastPath {
-    /// Receives the next frame of a ring, if it is this socket's and nothing else comes first.
+    /// Receives the next frame of a ring, if it is this socket's and nothing else comes first. With
+    /// `waiting`, and only one ring to watch, it may spin briefly for one.
     #[inline(always)]
     pub(super) fn receive_express<S: FrameSink>(
         &self,
         scope: Scope,
         sink: &mut S,
         flags: Flags,
+        waiting: Option<&Twin>,
     ) -> bool {
-        if !S::COPIES_ONE || flags.contains(Flags::PEEK) || self.twin_has_news(scope) {
+        if !S::COPIES_ONE {
             return false;
         }
-        let position = match scope {
-            Scope::Lane(position) => position,
-            Scope::Socket if self.lanes.len() == 1 => 0,
-            Scope::Socket => self.first_lane_with_news(),
-        };
-        let received = (self.lanes.get(position))
-            .is_some_and(|lane| lane.queue.doorbell.has_received() && lane.copy_next(sink));
-        if received {
-            self.pass_turn(scope, position, false);
+        if flags.contains(Flags::PEEK) || self.twin_has_news(scope) {
+            return decline();
         }
-        received
+        let (position, waiting) = match scope {
+            Scope::Lane(position) => (position, waiting),
+            Scope::Socket if self.lanes.len() == 1 => (0, waiting),
+            Scope::Socket => (self.first_lane_with_news(), None),
+        };
+        let Some(lane) = self.lanes.get(position) else {
+            return decline();
+        };
+        let was_empty = !lane.queue.doorbell.has_received();
+        let may_wait = || waiting.is_some_and(|twin| twin.may_wait(flags));
+        if was_empty && !(may_wait() && self.spin_for_frame(scope, position, lane))
+            || !lane.copy_next(sink)
+        {
+            return decline();
+        }
+        if was_empty {
+            lane.habit.record(true);
+        }
+        self.pass_turn(scope, position, false);
+        true
+    }
+
+    /// Returns true when the ring has a frame, and false on any other news or after some microseconds.
+    #[inline(always)]
+    fn spin_for_frame(&self, scope: Scope, position: usize, lane: &Lane) -> bool {
+        let spins = self.wait == Wait::Spin || self.wait == Wait::Adaptive && lane.habit.is_keen();
+        if !spins || self.busy_polls || lane.has_lent.load(Relaxed) {
+            return decline();
+        }
+        lane.queue.refill_if_short();
+        let mut lookout = lane.queue.doorbell.lookout();
+        for _ in 0..TURNS {
+            lookout.prefetch();
+            if lane.queue.doorbell.has_received() {
+                return true;
+            }
+            if self.mailbox.has_unread(position) || self.twin_has_news(scope) {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        decline()
     }
 
     /// Counting from the one whose turn it is. Beyond the last if there is none.
@@ -66,7 +110,7 @@ impl FastPath {
         message: &Message<'_>,
     ) -> bool {
         if message.segment_size != 0 || self.has_pending_error(twin) {
-            return false;
+            return decline();
         }
         let lane = &self.lanes[self.sending_lane(scope)];
         let mut state = lane.queue.lock();
@@ -80,21 +124,21 @@ impl FastPath {
             lane: Some(own), ..
         }) = slots.get_mut(usize::from(lane.origin.slot))
         else {
-            return false;
+            return decline();
         };
         let Way::Ring {
             template,
             max_payload,
         } = &own.plan.way
         else {
-            return false;
+            return decline();
         };
         if own.plan.version != self.network.version()
             || own.plan.target != message.target
             || message.payload.len() > *max_payload
             || xsk.sending() >= own.profile.send_budget
         {
-            return false;
+            return decline();
         }
         probe!(NEXT_HOP if TIMED);
         let ip_id = own.ip_id.wrapping_add(1);
@@ -106,7 +150,7 @@ impl FastPath {
             )
         };
         if !sent {
-            return false;
+            return decline();
         }
         own.ip_id = ip_id;
         own.stats.add(Counter::SentFast, 1);
@@ -130,7 +174,7 @@ impl Lane {
             ..
         }) = state.slots.get_mut(usize::from(self.origin.slot))
         else {
-            return false;
+            return decline();
         };
         let received = own.backlog.is_empty()
             && state.xsk.receive_if(
@@ -138,7 +182,7 @@ impl Lane {
                 |frame| self.copy_if_ours(frame, sink),
             );
         if !received {
-            return false;
+            return decline();
         }
         *arrived = arrived.wrapping_add(1);
         own.stats.add(Counter::ReceivedFast, 1);
@@ -154,7 +198,7 @@ impl Lane {
             Label::of(frame).is_some_and(|label| (label.slot(), label.generation()) == ours);
         // The same call twice, so that the common case gets code of its own.
         match (is_ours, xudp_wire::is_plain_ipv4(frame)) {
-            (false, _) => false,
+            (false, _) => decline(),
             (true, true) => self.parse_and_copy(frame, sink),
             (true, false) => self.parse_and_copy(frame, sink),
         }
@@ -165,7 +209,7 @@ impl Lane {
         sink.picked_up(frame, &self.origin);
         match xudp_wire::parse(frame) {
             Ok(parsed) => sink.copy_one(frame, parsed, &self.origin),
-            Err(_) => false,
+            Err(_) => decline(),
         }
     }
 }

@@ -138,7 +138,21 @@ impl Queue {
         }
     }
 
-    /// The same after one `receive_if`, which has shown the kernel its part.
+    /// For a reader with time on its hands.
+    #[inline(always)]
+    pub(super) fn refill_if_short(&self) {
+        #[inline(never)]
+        fn refill(queue: &Queue) {
+            let state = &mut *queue.lock();
+            state.xsk.refill();
+            queue.commit(state);
+        }
+        if self.short.load(Relaxed) {
+            refill(self);
+        }
+    }
+
+    /// Ends a turn after one `receive_if`, which has shown the kernel its part.
     #[inline(always)]
     pub(super) fn commit_receive(&self, state: &mut QueueState) {
         if state.xsk.is_overdue() {

@@ -173,7 +173,7 @@ impl FastPath {
         sink: &mut impl FrameSink,
         flags: Flags,
     ) -> io::Result<()> {
-        if self.receive_express(scope, sink, flags) {
+        if self.receive_express(scope, sink, flags, Some(twin)) {
             return Ok(());
         }
         self.wait_and_receive(twin, scope, sink, flags)

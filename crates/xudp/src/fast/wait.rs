@@ -30,7 +30,7 @@ const SPIN: Duration = Duration::from_micros(100);
 /// spin fails, and this spreads its cost thin.
 const MOST_SKIPS: u32 = 511;
 /// Turns between two looks at the clock.
-const TURNS: u32 = 256;
+pub(super) const TURNS: u32 = 256;
 /// The most sleepers that poll one queue themselves. Each frame wakes them all.
 const MOST_WATCHERS: u32 = 4;
 /// The most queues that one sleeper polls itself.
@@ -57,8 +57,14 @@ impl SpinHabit {
         skips == 0
     }
 
+    /// Whether the next wait would spin.
     #[inline]
-    fn record(&self, paid: bool) {
+    pub fn is_keen(&self) -> bool {
+        self.skips_left.load(Relaxed) == 0
+    }
+
+    #[inline]
+    pub fn record(&self, paid: bool) {
         let penalty = self.penalty.load(Relaxed);
         if paid {
             self.penalty.store(penalty / 2, Relaxed);
@@ -197,7 +203,7 @@ impl FastPath {
         for _ in 0..turns {
             lookout.prefetch();
             if self.has_news(scope)
-                && (self.receive_express(scope, sink, flags)
+                && (self.receive_express(scope, sink, flags, None)
                     || self.try_receive(twin, scope, sink, flags)?)
             {
                 return Ok(true);

@@ -199,6 +199,7 @@ impl Twin {
     }
 
     /// Whether a call with these flags may wait.
+    #[inline]
     pub fn may_wait(&self, flags: Flags) -> bool {
         !flags.contains(Flags::DONTWAIT) && !self.nonblocking.load(Relaxed)
     }
