@@ -4,7 +4,7 @@
 //! netperf's socket blocks, and it gives the mean. For sockperf's median both clients spin: a reply
 //! finds a blocking one asleep about half the time, so its median jumps between two peaks.
 
-use std::convert::identity;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use xudp::{Mode, UdpSocket, Wait};
 use xudp_cli::link::{Cpus, Link, Side};
-use xudp_cli::rr::{self, Outcome, Plan, Served, Socket, Spinning};
+use xudp_cli::rr::{self, Outcome, Plan, Served, Socket};
 use xudp_testbed::{End, find_tool, pin_to_cpu};
 use xudp_workspace::bench::{self, Limit, Report};
 
@@ -30,18 +30,8 @@ type Peer = (
 );
 
 const PEERS: [Peer; 2] = [
-    (
-        "sockperf",
-        "median",
-        |server| Ok(ours(server, Spinning::new)?.round_trips.percentile(50.0) as f64 / 1e3),
-        sockperf,
-    ),
-    (
-        "netperf",
-        "mean",
-        |server| Ok(1e6 / ours(server, identity)?.transactions_per_second()),
-        netperf,
-    ),
+    ("sockperf", "median", our_median, sockperf),
+    ("netperf", "mean", our_mean, netperf),
 ];
 
 fn number_after(printed: &str, label: &str) -> Result<f64> {
@@ -70,16 +60,51 @@ fn netperf(client: &End, server: SocketAddr) -> Result<f64> {
     Ok(1e6 / number_after(&client.tool("netperf", arguments)?, "TRANSACTION_RATE=")?)
 }
 
-fn ours<S: Socket>(server: SocketAddr, wrap: fn(std::net::UdpSocket) -> S) -> Result<Outcome> {
+/// Makes the system calls that sockperf makes. Unconnected, each send looks its route up.
+struct LikeSockperf(std::net::UdpSocket, SocketAddr);
+
+impl Socket for LikeSockperf {
+    fn set_wait(&mut self, _: Duration) -> io::Result<()> {
+        self.0.set_nonblocking(true)
+    }
+
+    fn request(&mut self, payload: &[u8]) -> io::Result<()> {
+        self.0.send_to(payload, self.1).map(drop)
+    }
+
+    fn receive<T>(
+        &mut self,
+        buffer: &mut [u8],
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> io::Result<Option<T>> {
+        let received = rr::unless_idle(self.0.recv_from(buffer))?;
+        Ok(received.map(|(len, _)| read(&buffer[..len])))
+    }
+
+    fn answer(
+        &mut self,
+        buffer: &mut [u8],
+        respond: impl FnOnce(&mut [u8], usize) -> Option<usize>,
+    ) -> io::Result<Option<io::Result<()>>> {
+        self.0.answer(buffer, respond)
+    }
+}
+
+fn our_median(server: SocketAddr) -> Result<f64> {
+    let socket = LikeSockperf(std::net::UdpSocket::bind("0.0.0.0:0")?, server);
+    Ok(run(socket)?.round_trips.percentile(50.0) as f64 / 1e3)
+}
+
+fn our_mean(server: SocketAddr) -> Result<f64> {
     let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
     socket.connect(server)?;
+    Ok(1e6 / run(socket)?.transactions_per_second())
+}
+
+fn run(mut socket: impl Socket) -> Result<Outcome> {
     let plan = Plan::echo(SIZE, Duration::from_secs(1));
-    rr::run(
-        &mut wrap(socket),
-        &plan,
-        &AtomicBool::new(false),
-        &AtomicU64::new(0),
-    )
+    let (stop, progress) = (AtomicBool::new(false), AtomicU64::new(0));
+    rr::run(&mut socket, &plan, &stop, &progress)
 }
 
 pub fn measure(cpus: Cpus, report: &mut Report) -> Result<()> {
