@@ -178,6 +178,13 @@ impl Drop for Registration {
     }
 }
 
+/// libxdp copies as many bytes as the longest name has, wherever this one ends.
+fn padded(interface: &CStr) -> Vec<u8> {
+    let mut name = interface.to_bytes_with_nul().to_vec();
+    name.resize(name.len().max(libc::IFNAMSIZ), 0);
+    name
+}
+
 /// A bound socket. Its rings are mapped while it lives.
 pub(crate) struct Binding {
     socket: *mut xsk_socket,
@@ -218,12 +225,12 @@ impl Binding {
         } else {
             &addresses
         };
-        let mut socket = ptr::null_mut();
+        let (mut socket, name) = (ptr::null_mut(), padded(interface));
         // SAFETY: all pointers are valid, the rings outlive the socket, and the lock is held.
         check(unsafe {
             libxdp_sys::xsk_socket__create_shared(
                 &mut socket,
-                interface.as_ptr(),
+                name.as_ptr().cast(),
                 queue,
                 *registration.lock(),
                 packets.consumer(),
@@ -322,5 +329,13 @@ impl Drop for Binding {
         let _serialised = self.registration.lock();
         // SAFETY: everything that uses the rings holds a reference to us, so nothing does any more.
         unsafe { libxdp_sys::xsk_socket__delete(self.socket) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_short_name_is_as_long_as_libxdp_reads() {
+        assert_eq!(super::padded(c"lo"), [&b"lo"[..], &[0; 14]].concat());
     }
 }
