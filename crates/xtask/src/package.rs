@@ -1,6 +1,7 @@
 //! `cargo xtask package`: gets xudp in each way that a user does, outside the checkout.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
@@ -14,6 +15,7 @@ use crate::process::{Checked, announce};
 /// Uses the last commit, as the git forms cannot see anything newer.
 pub fn run() -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, &["git"]])?;
+    forget_earlier_packages()?;
     let unpublished =
         ["xtask", "xudp-models", "xudp-workspace"].map(|name| format!("--exclude={name}"));
     step(
@@ -25,6 +27,31 @@ pub fn run() -> Result<()> {
     let outcome = add_and_install(&folder);
     fs::remove_dir_all(&folder)?;
     outcome
+}
+
+/// Cargo verifies each package against the others through a local registry, whose crates it unpacks
+/// and builds once for each version. So a second run would verify against the first one's code.
+fn forget_earlier_packages() -> Result<()> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let home = home.or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+    // A registry's folder starts with its host's name, and a local one has none.
+    let local = (home.into_iter())
+        .flat_map(|home| entries(home.join("registry/src")))
+        .filter(|registry| registry.file_name().to_string_lossy().starts_with('-'));
+    let mut stale = BTreeSet::new();
+    for unpacked in local.flat_map(|registry| entries(registry.path())) {
+        let folder = unpacked.file_name().to_string_lossy().into_owned();
+        let name = folder.strip_suffix(concat!("-", env!("CARGO_PKG_VERSION")));
+        if let Some(name) = name.filter(|&name| name == "xudp" || name.starts_with("xudp-")) {
+            fs::remove_dir_all(unpacked.path())?;
+            stale.insert(format!("--package={name}"));
+        }
+    }
+    if !stale.is_empty() {
+        step(cargo::command(&["clean"]).args(stale))?;
+    }
+    Ok(())
 }
 
 fn add_and_install(folder: &Path) -> Result<()> {
