@@ -239,13 +239,13 @@ fn hardware(nic: Nic) -> String {
     options
 }
 
-/// QEMU itself died, which says nothing about the job. A panic of the guest is not this.
+/// QEMU itself died, or the guest never came up, which says nothing about the job. A panic of the guest is not this.
 #[derive(Debug)]
 pub struct EmulatorCrashed;
 
 impl fmt::Display for EmulatorCrashed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("QEMU crashed")
+        f.write_str("QEMU crashed, or the guest did not come up")
     }
 }
 
@@ -254,10 +254,18 @@ impl std::error::Error for EmulatorCrashed {}
 /// Relays the guest's output until the job ends or `limit` passes, and then ends QEMU.
 fn follow(mut qemu: Child, prefix: String, limit: Duration) -> Result<u8> {
     const SIGKILL: i32 = 9;
-    let output = BufReader::new(qemu.stdout.take().expect("the output is piped"));
+    /// A boot takes some 20 s, unless its kernel hangs, as it may on a busy host.
+    const BOOT_LIMIT: Duration = Duration::from_secs(150);
+    let mut output = BufReader::new(qemu.stdout.take().expect("the output is piped"));
     let (sender, receiver) = mpsc::channel();
-    let relay = thread::spawn(move || sender.send(relay(output, &prefix, io::stdout())));
-    let outcome = receiver.recv_timeout(limit);
+    let (booted, boot) = mpsc::channel();
+    let relay = thread::spawn(move || {
+        // The guest writes one line before its job.
+        let _ = booted.send(output.skip_until(b'\n').is_ok());
+        sender.send(relay(output, &prefix, io::stdout()))
+    });
+    let is_stuck = limit > BOOT_LIMIT && boot.recv_timeout(BOOT_LIMIT).is_err();
+    let outcome = receiver.recv_timeout(if is_stuck { Duration::ZERO } else { limit });
     qemu.kill()?;
     let crashed = qemu
         .wait()?
@@ -266,7 +274,7 @@ fn follow(mut qemu: Child, prefix: String, limit: Duration) -> Result<u8> {
     let _ = relay.join();
     match outcome {
         Ok(Ok(Some(code))) => Ok(code),
-        _ if crashed => Err(EmulatorCrashed.into()),
+        _ if crashed || is_stuck => Err(EmulatorCrashed.into()),
         Ok(Err(error)) => Err(error).context("relaying the guest's output"),
         Ok(Ok(None)) | Err(RecvTimeoutError::Disconnected) => {
             Err(anyhow!("the guest stopped before its job ended"))

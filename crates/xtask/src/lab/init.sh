@@ -51,6 +51,7 @@ export XUDP_TESTBED_NICS="$NICS" XUDP_REQUIRE_PRIVILEGES=1 RUST_TEST_THREADS=1
 stty -F /dev/ttyS1 raw 115200
 # Through a pipe, so that programs do not take the port for a terminal.
 {
+    echo booted
     /bin/sh /run/lab/job </dev/null 2>&1 && code=0 || code=$?
     echo "$END_MARK$code"
 } | cat >/dev/ttyS1

@@ -104,7 +104,9 @@ impl Session {
 fn run_despite_crashes(boot: impl Fn() -> Result<u8>) -> Result<u8> {
     for _ in 0..2 {
         match boot() {
-            Err(error) if error.is::<EmulatorCrashed>() => announce("QEMU crashed; booting again"),
+            Err(error) if error.is::<EmulatorCrashed>() => {
+                announce(format!("{error}; booting again"))
+            }
             outcome => return outcome,
         }
     }
