@@ -12,6 +12,7 @@ use std::{env, fmt, fs, process, thread};
 
 use anyhow::{Context, Result, anyhow};
 
+use super::Kernel;
 use super::parts::{self, KernelTree};
 use super::{Machine, Nic, initramfs};
 use crate::privileges::is_setting;
@@ -107,6 +108,7 @@ pub struct Guest {
     qemu: PathBuf,
     busybox: PathBuf,
     kernel: KernelTree,
+    extra_arguments: &'static [&'static str],
 }
 
 impl Guest {
@@ -116,6 +118,11 @@ impl Guest {
             qemu: parts::qemu()?,
             busybox: parts::busybox()?,
             kernel: KernelTree::get(machine.kernel)?,
+            extra_arguments: match machine.kernel {
+                // Emulated, an idle CPU of 6.1 can miss its timer and never wake.
+                Kernel::Old => &["nohz=off"],
+                Kernel::New => &[],
+            },
         })
     }
 
@@ -184,7 +191,7 @@ impl Guest {
             "-initrd",
             "initramfs",
             "-append",
-            &KERNEL_ARGUMENTS.join(" "),
+            &[KERNEL_ARGUMENTS, self.extra_arguments].concat().join(" "),
         ]);
         qemu.args(hardware(self.nic).split_whitespace());
         Ok(qemu)
