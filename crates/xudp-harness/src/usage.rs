@@ -1,4 +1,4 @@
-//! What this process holds.
+//! What a process holds.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -44,37 +44,52 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Reads them from `/proc` and the allocator.
+    /// This process's, from `/proc` and the allocator.
     pub fn now() -> io::Result<Self> {
-        let status = fs::read_to_string("/proc/self/status")?;
+        let usage = Self::of(std::process::id())?;
+        Ok(Self {
+            // One was for listing them.
+            descriptors: usage.descriptors - 1,
+            heap_kib: HEAP.load(Relaxed) >> 10,
+            ..usage
+        })
+    }
+
+    /// Any process's, without its heap.
+    pub fn of(process: u32) -> io::Result<Self> {
+        let status = fs::read_to_string(format!("/proc/{process}/status"))?;
         let field = |name: &str| {
             let line = status.lines().find_map(|line| line.strip_prefix(name));
             line.and_then(|line| line.split_whitespace().next()?.parse().ok())
-                .ok_or_else(|| io::Error::other(format!("/proc/self/status has no {name}")))
+                .ok_or_else(|| io::Error::other(format!("/proc/{process}/status has no {name}")))
         };
-        let maps = fs::read_to_string("/proc/self/maps")?;
+        let maps = fs::read_to_string(format!("/proc/{process}/maps"))?;
         let is_kernels = |line: &&str| {
             ["socket:", "bpf-map", "[aio]"]
                 .iter()
                 .any(|name| line.contains(name))
         };
         Ok(Self {
-            descriptors: fs::read_dir("/proc/self/fd")?.count() - 1,
+            descriptors: fs::read_dir(format!("/proc/{process}/fd"))?.count(),
             threads: field("Threads:")?,
             mappings: maps.lines().count(),
             kernel_mappings: maps.lines().filter(is_kernels).count(),
             resident_kib: field("VmRSS:")?,
-            heap_kib: HEAP.load(Relaxed) >> 10,
+            heap_kib: 0,
         })
     }
 }
 
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} KiB resident, ", self.resident_kib)?;
+        if self.heap_kib > 0 {
+            write!(f, "{} KiB heap, ", self.heap_kib)?;
+        }
         write!(
             f,
-            "{} KiB resident, {} KiB heap, {} descriptors, {} threads, {} mappings",
-            self.resident_kib, self.heap_kib, self.descriptors, self.threads, self.mappings
+            "{} descriptors, {} threads, {} mappings",
+            self.descriptors, self.threads, self.mappings
         )
     }
 }

@@ -15,6 +15,12 @@ use crate::{Cgroup, context, in_lab};
 /// Datagrams with this port at the far end, and at least this many bytes, are forbidden.
 pub const FORBIDDEN: u16 = 666;
 
+/// Classic BPF that drops forbidden datagrams by their length, for `tc filter add ... bpf
+/// direct-action bytecode`. It needs no action module.
+pub fn classic_forbidding() -> String {
+    format!("4,128 0 0 0,53 0 1 {FORBIDDEN},6 0 0 2,6 0 0 0")
+}
+
 /// What a program does.
 #[derive(Clone, Copy, Debug)]
 pub enum Conduct {

@@ -194,10 +194,10 @@ fn bypasses(run: &Run) {
 }
 
 /// Runs `tc` on our host. `IF` stands for the interface, and `DROP` for a classifier that drops
-/// long packets: classic BPF, which needs no action module.
+/// long packets.
 #[track_caller]
 fn tc(run: &Run, arguments: &str) {
-    let program = format!("4,128 0 0 0,53 0 1 {FORBIDDEN},6 0 0 2,6 0 0 0");
+    let program = xudp_testbed::bpf::classic_forbidding();
     let words = arguments.split(' ').flat_map(|word| match word {
         "IF" => vec![run.a.interface.as_str()],
         "DROP" => vec!["bpf", "direct-action", "bytecode", &program],

@@ -1,13 +1,17 @@
 //! What goes wrong while the traffic runs.
 
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use xudp::{Mode, UdpSocket};
 
+use crate::bans::{Direction, Mechanism, PROMISED};
 use crate::dice::Dice;
-use crate::host::{Host, QUEUES};
+use crate::guests::{Guest, Role};
+use crate::host::Host;
+use crate::preloaded::Preloaded;
+use crate::wiring::{Kind, QUEUES, Wiring};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -16,7 +20,12 @@ pub enum Fault {
     Stall,
     /// Sockets are bound and dropped with datagrams unread.
     Churn,
+    /// Rules that touch every datagram and drop none.
     Firewall,
+    /// A policy that drops a stranger's datagrams, also on the preloaded program's host.
+    Ban(Mechanism),
+    /// A second process connects a kernel socket on a station's port.
+    SharedPort,
     /// They are forgotten just before the round: the kernel drops, uncounted, a datagram whose
     /// neighbour is deleted under it.
     Neighbours,
@@ -25,34 +34,71 @@ pub enum Fault {
     Fork,
     /// Between two rounds, an interface closes with all its sockets and opens again.
     Reopen,
+    /// The same, but another process has the interface until it exits or is killed.
+    Takeover,
     LinkDown,
     Address,
     Mtu,
+    Failover,
+}
+
+/// What a fault acts on.
+pub struct Stage<'a> {
+    pub host: &'a Host,
+    pub other: &'a Host,
+    pub wiring: &'a Wiring,
+    pub preloaded: &'a Preloaded,
+    /// The process that is to be taken over from.
+    pub holder: Option<Guest>,
 }
 
 impl Fault {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 19] = [
         Self::None,
         Self::Stall,
         Self::Churn,
         Self::Firewall,
+        Self::Ban(Mechanism::Rule),
+        Self::Ban(Mechanism::List),
+        Self::Ban(Mechanism::TcFilter),
+        Self::Ban(Mechanism::Cgroup),
+        Self::SharedPort,
         Self::Neighbours,
         Self::Routes,
         Self::Steering,
         Self::Fork,
         Self::Reopen,
+        Self::Takeover,
         Self::LinkDown,
         Self::Address,
         Self::Mtu,
+        Self::Failover,
     ];
+
+    pub fn suits(self, kind: Kind) -> bool {
+        match self {
+            Self::Steering => kind == Kind::Queues,
+            Self::Failover => kind == Kind::Bond,
+            _ => true,
+        }
+    }
 
     /// Whether the network itself loses datagrams, as it would a kernel socket's.
     pub fn disturbs_link(self) -> bool {
-        matches!(self, Self::LinkDown | Self::Address | Self::Mtu)
+        matches!(
+            self,
+            Self::LinkDown | Self::Address | Self::Mtu | Self::Failover
+        )
     }
 
-    /// Brings the fault about on `host` and ends it. Returns when the cure began.
-    pub fn play(self, host: &Host, other: &Host, dice: &mut Dice) -> Result<Instant> {
+    /// Brings the fault about and ends it. Returns when the cure began.
+    pub fn play(self, stage: Stage<'_>, dice: &mut Dice) -> Result<Instant> {
+        let Stage {
+            host,
+            other,
+            preloaded,
+            ..
+        } = stage;
         let (end, name) = (&host.end, &host.end.interface);
         sleep(Duration::from_millis(dice.below(100) as u64));
         let lasting = Duration::from_millis(dice.below(200) as u64);
@@ -73,6 +119,23 @@ impl Fault {
                     chain out { type filter hook output priority 0 ; meta mark set 0 ; } ; }";
                 return for_a_while("nft", begin, "delete table inet soak");
             }
+            Self::Ban(mechanism) => {
+                let direction = *dice.pick(&[Direction::In, Direction::Out]);
+                thread::scope(|scope| {
+                    let there = || mechanism.play(direction, preloaded, &preloaded.stranger);
+                    let there = scope.spawn(there);
+                    mechanism.play(direction, host, &other.stranger)?;
+                    there.join().expect("the ban panicked")
+                })?;
+            }
+            Self::SharedPort => share_port(host, other)?,
+            Self::Takeover => {
+                sleep(lasting);
+                // Dropping it kills it.
+                let holder = stage.holder.filter(|_| dice.below(2) == 0);
+                holder.map_or(Ok(()), Guest::end)?;
+            }
+            Self::Failover => stage.wiring.fail_over(|| sleep(lasting))?,
             Self::Routes => {
                 let route = format!("{}/32 dev {name} mtu 1000", other.end.v4);
                 return for_a_while(
@@ -104,6 +167,18 @@ impl Fault {
         }
         Ok(Instant::now())
     }
+}
+
+/// The station must leave that socket its peer's datagrams, and keep all others.
+fn share_port(host: &Host, other: &Host) -> Result<()> {
+    let (shared, stranger) = (host.stations[0].address, &other.stranger);
+    let sharer = Guest::start(&host.end, Role::Sharer(shared, stranger.address), None)?;
+    sleep(PROMISED);
+    for _ in 0..20 {
+        stranger.socket.send_to(b"for the other process", shared)?;
+        stranger.hears(1)?;
+    }
+    sharer.end()
 }
 
 fn churn(host: &Host, other: &Host) -> Result<()> {

@@ -4,59 +4,99 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
-use xudp::{Interface, Mode, UdpSocket, Wait};
-use xudp_testbed::End;
+use xudp::{FrameCounts, Interface, Mode, UdpSocket, Wait};
+use xudp_cli::link::wildcard_for;
+use xudp_testbed::{Cgroup, End};
 
+use crate::bans::{BANNED, Direction, Stranger, Subject};
 use crate::station::{Station, Style};
+use crate::wiring::QUEUES;
 
-pub const QUEUES: u32 = 3;
 /// Little, so that queues run out of frames.
 const MEMORY: usize = (QUEUES as usize) << 20;
 
-/// The style, the way to wait, the mode, and whether it is IPv6.
-const STATIONS: [(Style, Wait, Mode, bool); 9] = [
-    (Style::Single, Wait::Adaptive, Mode::Required, false),
-    (Style::Batch, Wait::Sleep, Mode::Required, false),
-    (Style::Owned, Wait::Sleep, Mode::Required, false),
-    (Style::EventLoop, Wait::Sleep, Mode::Required, false),
-    (Style::Single, Wait::Sleep, Mode::Kernel, false),
-    (Style::Split, Wait::Sleep, Mode::Required, true),
-    (Style::Single, Wait::Sleep, Mode::Required, true),
-    (Style::Owned, Wait::Adaptive, Mode::Required, true),
-    (Style::Batch, Wait::Sleep, Mode::Kernel, true),
+#[derive(Clone, Copy, PartialEq)]
+enum Binding {
+    Address,
+    Wildcard,
+    Kernel,
+}
+
+/// The style, the way to wait, the binding, and whether it is IPv6.
+const STATIONS: [(Style, Wait, Binding, bool); 11] = [
+    (Style::Single, Wait::Adaptive, Binding::Address, false),
+    (Style::Batch, Wait::Sleep, Binding::Address, false),
+    (Style::Owned, Wait::Sleep, Binding::Address, false),
+    (Style::EventLoop, Wait::Sleep, Binding::Address, false),
+    (Style::Single, Wait::Sleep, Binding::Kernel, false),
+    (Style::Split, Wait::Sleep, Binding::Address, true),
+    (Style::Single, Wait::Sleep, Binding::Address, true),
+    (Style::Owned, Wait::Adaptive, Binding::Address, true),
+    (Style::Batch, Wait::Sleep, Binding::Kernel, true),
+    (Style::Single, Wait::Sleep, Binding::Wildcard, false),
+    (Style::EventLoop, Wait::Sleep, Binding::Wildcard, true),
 ];
 
 pub struct Host {
     pub end: End,
     pub stations: Vec<Station>,
-    pub interface: Interface,
+    pub stranger: Stranger,
+    cgroup: Cgroup,
 }
 
 impl Host {
-    pub fn open(end: &End) -> Result<Self> {
-        end.run(|| {
-            let interface = Interface::builder(&end.interface).memory(MEMORY).open()?;
-            let start = |((style, wait, mode, is_v6), port)| {
-                let ip: IpAddr = if is_v6 { end.v6.into() } else { end.v4.into() };
-                let builder = UdpSocket::builder().mode(mode).wait(wait);
-                let socket = builder.bind(SocketAddr::new(ip, port))?;
-                // Half of them run out of their own budget before the queue's.
-                if port % 2 == 1 {
-                    socket.set_recv_buffer_size(24 << 10)?;
-                }
-                Station::start(socket, style)
-            };
-            let stations = STATIONS
+    pub fn open(end: &End, mode: Mode) -> Result<Self> {
+        let start = |((style, wait, binding, is_v6), port)| {
+            let ip: IpAddr = if is_v6 { end.v6.into() } else { end.v4.into() };
+            let address = SocketAddr::new(ip, port);
+            let builder = UdpSocket::builder().memory(MEMORY).wait(wait);
+            // The first one's port is shared now and then.
+            let builder = builder.reuse_address(port == 9000);
+            let socket = match binding {
+                Binding::Address => builder.mode(mode).bind(address),
+                Binding::Wildcard => builder.mode(mode).bind((wildcard_for(address), port)),
+                Binding::Kernel => builder.mode(Mode::Kernel).bind(address),
+            }?;
+            // Half of them run out of their own budget before the queue's.
+            if port % 2 == 1 {
+                socket.set_recv_buffer_size(24 << 10)?;
+            }
+            Station::start(socket, address, style)
+        };
+        let cgroup = Cgroup::new()?;
+        let start_all = || {
+            STATIONS
                 .into_iter()
                 .zip(9000..)
                 .map(start)
-                .collect::<Result<_, _>>()?;
-            Ok(Self {
-                end: end.clone(),
-                stations,
-                interface,
-            })
+                .collect::<Result<_, _>>()
+        };
+        Ok(Self {
+            end: end.clone(),
+            stations: cgroup.run(|| end.run(start_all))?,
+            stranger: Stranger::on(end)?,
+            cgroup,
         })
+    }
+
+    fn ipv4_stations(&self) -> impl Iterator<Item = &Station> {
+        self.stations.iter().filter(|one| one.address.is_ipv4())
+    }
+
+    /// The interface, if the stations have opened it.
+    fn interface(&self) -> Option<Interface> {
+        let open = || {
+            Interface::builder(&self.end.interface)
+                .memory(MEMORY)
+                .open()
+                .ok()
+        };
+        let is_open = self.stations[0].socket.path().is_fast();
+        is_open.then(|| self.end.run(open)).flatten()
+    }
+
+    pub fn frames(&self) -> Option<FrameCounts> {
+        self.interface().map(|interface| interface.frames())
     }
 
     /// Frames that the veth has refused to take from this end.
@@ -70,15 +110,49 @@ impl Host {
         drops.context("reading the veth's counters")
     }
 
-    /// Whether every frame is free or lent, as it must be once all datagrams are read and dropped.
-    pub fn frames_are_home(&self) -> bool {
-        let frames = self.interface.frames();
-        frames.free() + frames.lent() == frames.total() && frames.unread() + frames.held() == 0
+    /// Whether no socket is held back, and every frame is free or lent, as it must be once all
+    /// datagrams are read and dropped.
+    pub fn is_at_rest(&self) -> bool {
+        let is_fast = |(station, (_, _, binding, _)): (&Station, _)| {
+            binding == Binding::Kernel || station.socket.path().reason().is_none()
+        };
+        let are_home = |frames: FrameCounts| {
+            frames.free() + frames.lent() == frames.total() && frames.unread() + frames.held() == 0
+        };
+        self.stations.iter().zip(STATIONS).all(is_fast) && self.frames().is_some_and(are_home)
+    }
+}
+
+impl Subject for Host {
+    fn end(&self) -> &End {
+        &self.end
+    }
+
+    fn cgroup(&self) -> &Cgroup {
+        &self.cgroup
+    }
+
+    fn provoke(&self, direction: Direction, stranger: &Stranger) -> Result<usize> {
+        for station in self.ipv4_stations() {
+            match direction {
+                Direction::In => _ = stranger.socket.send_to(BANNED, station.address)?,
+                // The policy may fail it.
+                Direction::Out => _ = station.socket.send_to(BANNED, stranger.address),
+            }
+        }
+        Ok(self.ipv4_stations().count())
+    }
+
+    fn excuse_drops(&self) {
+        self.ipv4_stations()
+            .for_each(|station| station.account().banned += 1);
     }
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
-        self.interface.clone().release();
+        if let Some(interface) = self.interface() {
+            interface.release();
+        }
     }
 }

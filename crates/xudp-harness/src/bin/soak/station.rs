@@ -1,6 +1,6 @@
 //! One socket, the threads that read it, and the account of what was sent to it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,9 +11,12 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 use xudp::{Datagram, RecvMeta, UdpSocket};
 
+use crate::bans::BANNED;
 use crate::dice::Dice;
 
 pub const LONGEST: usize = 4000;
+/// Longer ones are fragmented under some faults, and may then be overtaken.
+const LONGEST_IN_ORDER: usize = 900;
 /// How soon a reader notices that it should end. A timeout would hide a lost wake-up, so
 /// `Single` and `EventLoop` wait without one.
 const TIMEOUT: Duration = Duration::from_millis(200);
@@ -41,17 +44,37 @@ pub enum Style {
 
 #[derive(Default)]
 pub struct Account {
-    /// Sent, and neither delivered nor settled.
-    pub on_the_way: HashSet<u64>,
+    /// Sent, and neither delivered nor settled: serial numbers, with their senders' ports.
+    pub on_the_way: HashMap<u64, u16>,
     /// Given up when the link was last disturbed. They may still come.
-    pub given_up: HashSet<u64>,
+    pub given_up: HashMap<u64, u16>,
+    /// The last serial number from each port, while flows must keep their order.
+    latest: Option<HashMap<u16, u64>>,
     pub delivered: u64,
+    /// Of those, the ones whose order was checked.
+    pub ordered: u64,
     /// Of those, the ones that had been given up.
     pub late: u64,
     /// The socket's count of drops, as far as it was set against missing datagrams.
     pub dropped: u64,
+    /// Its further drops, which a policy has made.
+    pub banned: u64,
     pub held: Vec<Datagram>,
     pub fault: Option<String>,
+}
+
+impl Account {
+    fn check_order(&mut self, port: u16, serial: u64) {
+        let Some(latest) = &mut self.latest else {
+            return;
+        };
+        self.ordered += 1;
+        if let Some(newer) = latest.insert(port, serial).filter(|&last| last > serial) {
+            self.fault = Some(format!(
+                "datagram {newer} of port {port} has overtaken {serial}"
+            ));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -73,11 +96,17 @@ impl Shared {
         let is_intact = bytes.len() >= 8 && bytes == payload(serial, bytes.len());
         let mut account = self.account();
         account.delivered += 1;
-        if !is_intact {
+        if bytes == BANNED {
+            account.fault = Some("a datagram has passed a policy on its way in".into());
+        } else if !is_intact {
             account.fault = Some(format!("datagram {serial} is corrupt: {bytes:02x?}"));
-        } else if account.given_up.remove(&serial) {
+        } else if account.given_up.remove(&serial).is_some() {
             account.late += 1;
-        } else if !account.on_the_way.remove(&serial) {
+        } else if let Some(port) = account.on_the_way.remove(&serial) {
+            if bytes.len() <= LONGEST_IN_ORDER {
+                account.check_order(port, serial);
+            }
+        } else {
             account.fault = Some(format!(
                 "datagram {serial} is a duplicate, or another socket's"
             ));
@@ -108,6 +137,7 @@ type Receive = Box<dyn FnMut(&Shared) -> io::Result<()> + Send>;
 
 pub struct Station {
     pub socket: UdpSocket,
+    /// Where it is reached, also if it is bound to a wildcard.
     pub address: SocketAddr,
     pub style: Style,
     shared: Arc<Shared>,
@@ -115,7 +145,7 @@ pub struct Station {
 }
 
 impl Station {
-    pub fn start(socket: UdpSocket, style: Style) -> io::Result<Self> {
+    pub fn start(socket: UdpSocket, address: SocketAddr, style: Style) -> io::Result<Self> {
         let shared = Arc::new(Shared::default());
         let (own, mut readers) = (socket.try_clone()?, Vec::new());
         let mut spawn = |mut receive: Receive| {
@@ -165,7 +195,7 @@ impl Station {
             })),
         }
         Ok(Self {
-            address: socket.local_addr()?,
+            address,
             socket,
             style,
             shared,
@@ -175,6 +205,17 @@ impl Station {
 
     pub fn account(&self) -> MutexGuard<'_, Account> {
         self.shared.account()
+    }
+
+    /// The socket's count of drops, without a policy's.
+    pub fn dropped(&self) -> u64 {
+        let banned = self.account().banned;
+        self.socket.stats().dropped().saturating_sub(banned)
+    }
+
+    /// Only a single reader is promised the order.
+    pub fn expect_order(&self, on: bool) {
+        self.account().latest = (on && self.readers.len() == 1).then(HashMap::new);
     }
 
     pub fn stall(&self, on: bool) {

@@ -17,6 +17,8 @@ pub struct Traffic {
     /// Sends that the kernel refused while the link was disturbed.
     pub refused: u64,
     pub may_fail: bool,
+    /// The longest payload.
+    pub longest: usize,
 }
 
 impl Traffic {
@@ -27,6 +29,7 @@ impl Traffic {
             sent: 0,
             refused: 0,
             may_fail: false,
+            longest: LONGEST,
         }
     }
 
@@ -52,9 +55,10 @@ impl Traffic {
         };
         let payloads: Vec<_> = serials
             .clone()
-            .map(|serial| payload(serial, length()))
+            .map(|serial| payload(serial, length().min(self.longest)))
             .collect();
-        to.account().on_the_way.extend(serials.clone());
+        let senders = serials.clone().map(|serial| (serial, from.address.port()));
+        to.account().on_the_way.extend(senders);
         let failures = match self.dice.below(3) {
             0 => {
                 let send = |(at, bytes): (_, &Vec<u8>)| {
