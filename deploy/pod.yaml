@@ -3,6 +3,8 @@
 # Kubernetes only puts added capabilities in such a user's bounding set. The program gets them from
 # its file, so build the image with:
 #   RUN setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep /usr/local/bin/xudp
+#
+# A seccomp profile must allow bpf(). Podman 4.3's does so only with SYS_ADMIN.
 apiVersion: v1
 kind: Pod
 metadata:

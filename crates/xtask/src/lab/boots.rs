@@ -9,8 +9,21 @@ pub struct Boot {
     pub machine: Machine,
     /// For a boot that is too long to be a usual one: the number of guests that share its tests.
     pub shards: Option<usize>,
+    /// Debian packages that are unpacked over the guest's files first.
+    pub packages: &'static [&'static str],
     pub tests: &'static [Tests],
 }
+
+const USUAL: Boot = Boot {
+    name: "",
+    machine: Machine {
+        kernel: Kernel::New,
+        nic: Nic::Igb,
+    },
+    shards: None,
+    packages: &[],
+    tests: &[],
+};
 
 /// Some tests of one test program. Matching none is a failure.
 pub struct Tests {
@@ -24,25 +37,16 @@ pub struct Tests {
 pub const BOOTS: &[Boot] = &[
     Boot {
         name: "igb",
-        machine: Machine {
-            kernel: Kernel::New,
-            nic: Nic::Igb,
-        },
-        shards: None,
         tests: &[Tests {
             target: "lab",
             filters: &["--include-ignored"],
         }],
+        ..USUAL
     },
     // Each test resets the NICs, and a comparison does so twice. The whole suites would take half an
     // hour, so these are the tests in which a driver can make a difference.
     Boot {
         name: "conformance",
-        machine: Machine {
-            kernel: Kernel::New,
-            nic: Nic::Igb,
-        },
-        shards: None,
         tests: &[
             Tests {
                 target: "conformance",
@@ -71,26 +75,19 @@ pub const BOOTS: &[Boot] = &[
                 ],
             },
         ],
+        ..USUAL
     },
     Boot {
         name: "conformance-all",
-        machine: Machine {
-            kernel: Kernel::New,
-            nic: Nic::Igb,
-        },
         shards: Some(9),
         tests: &[Tests {
             target: "conformance",
             filters: &[],
         }],
+        ..USUAL
     },
     Boot {
         name: "faults",
-        machine: Machine {
-            kernel: Kernel::New,
-            nic: Nic::Igb,
-        },
-        shards: None,
         tests: &[
             Tests {
                 target: "testbed",
@@ -106,14 +103,10 @@ pub const BOOTS: &[Boot] = &[
                 ],
             },
         ],
+        ..USUAL
     },
     Boot {
         name: "operator",
-        machine: Machine {
-            kernel: Kernel::New,
-            nic: Nic::Igb,
-        },
-        shards: None,
         tests: &[
             Tests {
                 target: "command",
@@ -124,6 +117,7 @@ pub const BOOTS: &[Boot] = &[
                 filters: &["ethtool::lab_", "--include-ignored"],
             },
         ],
+        ..USUAL
     },
     Boot {
         name: "old-kernel",
@@ -131,7 +125,6 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::Old,
             nic: Nic::Igb,
         },
-        shards: None,
         tests: &[
             Tests {
                 target: "testbed",
@@ -169,6 +162,26 @@ pub const BOOTS: &[Boot] = &[
                 ],
             },
         ],
+        ..USUAL
+    },
+    Boot {
+        name: "systemd",
+        packages: &["systemd", "udev"],
+        tests: &[Tests {
+            target: "command",
+            filters: &["deploy::the_units", "--include-ignored"],
+        }],
+        ..USUAL
+    },
+    Boot {
+        name: "pod",
+        shards: Some(1),
+        packages: &["podman", "crun", "netavark", "catatonit"],
+        tests: &[Tests {
+            target: "command",
+            filters: &["deploy::the_pod", "--include-ignored"],
+        }],
+        ..USUAL
     },
     // Mechanisms that the machine's own kernel may lack, or that act on a whole machine.
     Boot {
@@ -177,7 +190,6 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Virtio,
         },
-        shards: None,
         tests: &[
             Tests {
                 target: "host",
@@ -199,6 +211,7 @@ pub const BOOTS: &[Boot] = &[
                 filters: &["policy::a_program_that_nothing", "--include-ignored"],
             },
         ],
+        ..USUAL
     },
     Boot {
         name: "virtio",
@@ -206,7 +219,6 @@ pub const BOOTS: &[Boot] = &[
             kernel: Kernel::New,
             nic: Nic::Virtio,
         },
-        shards: None,
         tests: &[
             Tests {
                 target: "testbed",
@@ -221,5 +233,6 @@ pub const BOOTS: &[Boot] = &[
                 filters: &["kernel::", "--include-ignored"],
             },
         ],
+        ..USUAL
     },
 ];

@@ -3,6 +3,19 @@
 //! `apt` downloads packages, `parts` unpacks QEMU and the kernels from them, `initramfs` packs
 //! `init.sh` with a job, and `guest` boots that. `boots` is the table of what to run, and `suite`
 //! runs it.
+//!
+//! In the guest:
+//!
+//! - `Pair::new()` lends the two NICs, to one pair at a time, and resets them afterwards. A pair with
+//!   chosen queues or MTU, and a thread's second pair, is a veth. So are a bond's further members.
+//! - igb has four queues, which overtake each other, and virtio-net one.
+//! - `pair.a` is on NUMA node 1 (CPUs 2-3) and `pair.b` on node 0. Each has 1 GiB and 64 huge pages.
+//! - Programs run as root in the current folder, with our `XUDP_*` and `RUST_*` variables. Tests run
+//!   one at a time and may not skip.
+//! - `XUDP_TEST_ENDLESS_LEASE` is set, which only builds with `unstable-internals` heed. An emulated
+//!   control thread is often late, and datagrams would then take the twin.
+//! - The machine's files are all there, and writes are lost. Kernel modules load when first used.
+//! - CPU mitigations are off, so the new kernel's verifier skips its speculation checks.
 
 mod apt;
 mod boots;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::Kernel;
 use super::apt::{Apt, Archive};
 use crate::packages;
-use crate::process::{Checked, announce, tool};
+use crate::process::{Checked, announce, remove_folder, tool};
 
 /// Changes with the way in which a part is unpacked.
 const CACHE_FORMAT: &str = "v1";
@@ -99,6 +99,18 @@ pub fn servers() -> Result<PathBuf> {
         Ok(())
     })?;
     Ok(tree.join("usr/bin"))
+}
+
+/// A tree with this system's `packages`, and those of their dependencies that it lacks.
+pub fn overlay(packages: &[&str]) -> Result<PathBuf> {
+    let (archive, release) = Archive::of_this_system()?;
+    cached(
+        &format!("{}-{release}", packages.join("-")),
+        |scratch, tree| {
+            let names: Vec<_> = packages.iter().map(|&name| name.into()).collect();
+            Apt::new(scratch, &archive, &[&release])?.unpack_with_dependencies(&names, tree)
+        },
+    )
 }
 
 /// An unpacked kernel.
@@ -217,13 +229,6 @@ fn cached(name: &str, unpack: impl FnOnce(&Path, &Path) -> Result<()>) -> Result
         remove_folder(&scratch)?;
     }
     Ok(part)
-}
-
-fn remove_folder(folder: &Path) -> Result<()> {
-    if folder.exists() {
-        fs::remove_dir_all(folder).with_context(|| format!("removing {}", folder.display()))?;
-    }
-    Ok(())
 }
 
 /// A module's contents, as busybox can load them.

@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::apt::DownloadFailed;
 use super::boots::{BOOTS, Boot};
 use super::guest::{EmulatorFailed, Guest, Job};
+use super::parts;
 use crate::process::{Checked, announce};
 use crate::{cargo, packages};
 
@@ -41,22 +42,24 @@ pub fn run(names: &[String], limit: Duration) -> Result<()> {
     let (mut sessions, mut skipped) = (Vec::new(), Ok(()));
     for boot in BOOTS.iter().filter(is_chosen) {
         for shard in 0..boot.shards.unwrap_or(1) {
-            let job = job(boot, shard, &programs)?;
             let name = match boot.shards {
-                Some(_) => format!("{} {}", boot.name, shard + 1),
-                None => boot.name.to_owned(),
+                Some(2..) => format!("{} {}", boot.name, shard + 1),
+                _ => boot.name.to_owned(),
             };
-            match Guest::prepare(boot.machine) {
+            let prepare = |job| {
+                let guest = Guest::prepare(boot.machine)?;
+                anyhow::Ok((guest, job))
+            };
+            match job(boot, shard, &programs).and_then(prepare) {
                 Err(error) if error.is::<DownloadFailed>() => {
                     announce(format!("lab boot `{name}` SKIPPED"));
                     skipped = Err(error);
                     break;
                 }
-                guest => sessions.push(Session {
-                    name,
-                    guest: guest?,
-                    job,
-                }),
+                prepared => {
+                    let (guest, job) = prepared?;
+                    sessions.push(Session { name, guest, job });
+                }
             }
         }
     }
@@ -140,6 +143,10 @@ fn build_tests() -> Result<Vec<TestProgram>> {
 fn job(boot: &Boot, shard: usize, programs: &[TestProgram]) -> Result<Job> {
     let shards = boot.shards.unwrap_or(1);
     let mut job = Job::new();
+    if !boot.packages.is_empty() {
+        let copy = "tar -c . | tar -x -C / --keep-directory-symlink";
+        job.add(&parts::overlay(boot.packages)?, &["sh", "-c", copy]);
+    }
     for tests in boot.tests {
         let (boot, target) = (boot.name, tests.target);
         let matching: Vec<_> = programs

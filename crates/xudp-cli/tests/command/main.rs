@@ -2,6 +2,7 @@
 
 mod accept;
 mod demo;
+mod deploy;
 mod doctor;
 mod flags;
 mod flood;

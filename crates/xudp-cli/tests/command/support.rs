@@ -10,7 +10,7 @@ use nix::unistd::{Pid, geteuid};
 use serde_json::Value;
 use xudp_testbed::{Namespace, wait_until};
 
-const XUDP: &str = env!("CARGO_BIN_EXE_xudp");
+pub const XUDP: &str = env!("CARGO_BIN_EXE_xudp");
 
 /// A run that ends by its count, and that no load on the machine makes late.
 pub const PATIENT: &str = "--duration 600 --timeout 60 --warmup 0";
