@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::{env, io};
 
-use xudp::{Builder, Mode};
+use anyhow::Context;
+use xudp::{Builder, Mode, Reason, ReasonKind};
 use xudp_testbed::{End, Pair, allowed_cpus, privileged};
 
 /// One of a [`Link`]'s two hosts.
@@ -129,13 +130,43 @@ pub fn unprivileged_notice() -> Option<String> {
     ))
 }
 
-/// The local address that the route to `peer` gives, with port 0. Nothing is sent.
-pub fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
-    let any: IpAddr = match peer {
+/// The wildcard address of `peer`'s family.
+pub fn wildcard_for(peer: SocketAddr) -> IpAddr {
+    match peer {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    let probe = std::net::UdpSocket::bind((any, 0))?;
+    }
+}
+
+/// A socket on `local` that is connected to `peer`.
+pub fn connect(
+    builder: &Builder,
+    local: SocketAddr,
+    peer: SocketAddr,
+) -> anyhow::Result<xudp::UdpSocket> {
+    let (unbound, unreachable) = (
+        || format!("cannot bind {local}"),
+        || format!("cannot reach {peer}"),
+    );
+    let kind = |error: &io::Error| Some(error.get_ref()?.downcast_ref::<Reason>()?.kind());
+    match builder.bind(local) {
+        // The mode insists, and most firewalls clear a client only once it is connected.
+        Err(error) if kind(&error) == Some(ReasonKind::Firewall) => {
+            let socket = std::net::UdpSocket::bind(local).with_context(unbound)?;
+            socket.connect(peer).with_context(unreachable)?;
+            builder.from_std(socket).with_context(unbound)
+        }
+        bound => {
+            let socket = bound.with_context(unbound)?;
+            socket.connect(peer).with_context(unreachable)?;
+            Ok(socket)
+        }
+    }
+}
+
+/// The local address that the route to `peer` gives, with port 0. Nothing is sent.
+pub fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
+    let probe = std::net::UdpSocket::bind((wildcard_for(peer), 0))?;
     probe.connect(peer)?;
     let mut source = probe.local_addr()?;
     source.set_port(0);

@@ -66,6 +66,11 @@ enum Command {
     Stats(commands::stats::Args),
     Accept(commands::accept::Args),
     Completions(commands::completions::Args),
+    /// The program that `accept` starts under `xudp run`
+    #[command(hide = true)]
+    Plain {
+        orders: String,
+    },
 }
 
 impl Command {
@@ -89,6 +94,7 @@ impl Command {
             Self::Stats(args) => args.run(stop),
             Self::Accept(args) => args.run(stop),
             Self::Completions(args) => args.run(Cli::command()),
+            Self::Plain { orders } => xudp_cli::accept::plain(&orders, stop).map(|()| 0.into()),
         }
     }
 }

@@ -30,3 +30,17 @@ impl Drop for RaiseOnDrop<'_> {
         self.0.store(true, Ordering::Relaxed);
     }
 }
+
+/// Runs `serve` on another thread for as long as `wait` takes.
+pub fn alongside<T>(
+    serve: impl FnOnce(&AtomicBool) -> Result<()> + Send,
+    wait: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let over = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let (server, raise) = (scope.spawn(move || serve(over)), RaiseOnDrop(over));
+        let outcome = wait();
+        drop(raise);
+        join(server).and(outcome)
+    })
+}

@@ -1,12 +1,16 @@
 //! What a run must show.
 
 use serde::Serialize;
-use xudp::{Path, Stats, Transport};
+use serde_json::Value;
+use xudp::{Counter, InterfacePath, Path, Reason, ReasonKind, Stats, Transport};
 
 use crate::console::{count, micros};
 use crate::doctor::{Diagnosis, Level};
 use crate::flood::Measured;
 use crate::rr::Outcome;
+
+/// The datagrams that a new socket may leave to the kernel, for its neighbour and its tracked flow.
+const START: u64 = 10;
 
 /// One condition of acceptance.
 #[derive(Clone, Debug, Serialize)]
@@ -26,6 +30,13 @@ impl Check {
             passed,
             text,
         }
+    }
+
+    /// One check that holds if all of `parts` do.
+    pub(super) fn all(check: &'static str, parts: impl IntoIterator<Item = Self>) -> Self {
+        let (passed, texts): (Vec<_>, Vec<_>) =
+            (parts.into_iter().map(|part| (part.passed, part.text))).unzip();
+        Self::new(check, !passed.contains(&false), texts.join("; "))
     }
 
     pub(super) fn doctor(diagnosis: &Diagnosis) -> Self {
@@ -65,17 +76,70 @@ impl Check {
         }
     }
 
-    /// The kernel carries a few datagrams, to learn and to check the neighbour.
+    /// The kernel carries a few datagrams, to learn and to check the neighbour. What a full flood
+    /// makes overflow to it is not counted.
     pub(super) fn fast_share(all: &[Stats]) -> Self {
         let sum = |of: fn(&Stats) -> u64| all.iter().map(of).sum::<u64>();
         let fast = sum(|stats| stats.fast_received() + stats.fast_sent());
         let kernel = sum(|stats| stats.kernel_received() + stats.kernel_sent());
+        let overflow = sum(|stats| stats.get(Counter::ReceivedQueueFull));
+        Self::share(fast, kernel - overflow, 0)
+    }
+
+    /// For one socket, whose first datagrams count for more.
+    pub(super) fn mostly_fast(stats: &Stats) -> Self {
+        let fast = stats.fast_received() + stats.fast_sent();
+        Self::share(fast, stats.kernel_received() + stats.kernel_sent(), START)
+    }
+
+    fn share(fast: u64, kernel: u64, slack: u64) -> Self {
         let text = format!(
             "{} datagrams through AF_XDP, {} through the kernel",
             count(fast),
             count(kernel)
         );
-        Self::new("fast_share", fast > 0 && kernel <= fast / 100, text)
+        Self::new("fast_share", fast > 0 && kernel <= slack + fast / 100, text)
+    }
+
+    /// A direction that the host's rules may touch has had nothing on the fast path. If they touch
+    /// neither, the socket was fast.
+    pub(super) fn verdict(has_rules: bool, path: &Path, stats: &Stats) -> Self {
+        let is_filtered = |reason: fn(&InterfacePath) -> Option<&Reason>| {
+            let kinds = path.interfaces().iter().map(reason);
+            let mut kinds = kinds.map(|reason| reason.map(Reason::kind));
+            path.reason().is_some() && kinds.all(|kind| kind == Some(ReasonKind::Firewall))
+        };
+        let mut check = Self::mostly_fast(stats);
+        if path.reason().map(Reason::kind) == Some(ReasonKind::Firewall) {
+            check.passed = !(is_filtered(InterfacePath::receive_reason)
+                && stats.fast_received() > 0
+                || is_filtered(InterfacePath::send_reason) && stats.fast_sent() > 0);
+        }
+        check.text = match has_rules {
+            true => format!("behind this host's rules, {path}; {}", check.text),
+            false => format!("this host has no rules; {}", check.text),
+        };
+        check
+    }
+
+    /// `socket` is from the summary of `xudp run`.
+    pub(super) fn preloaded(socket: &Value, expected: Transport) -> [Self; 2] {
+        let sum = |keys: [&str; 2]| keys.iter().filter_map(|key| socket[key].as_u64()).sum();
+        let fast = sum(["received_fast", "sent_fast"]);
+        let kernel = sum(["received_kernel", "sent_kernel"]);
+        let path = socket["path"].as_str().unwrap_or("no socket was seen");
+        let is_due = expected != Transport::ZeroCopy || path.contains(&expected.to_string());
+        [
+            Self::new("path", is_due, path.into()),
+            Self::share(fast, kernel, START),
+        ]
+    }
+
+    pub(super) fn round_trips_or_failure(outcome: anyhow::Result<Outcome>, size: usize) -> Self {
+        match outcome {
+            Ok(outcome) => Self::round_trips(&outcome, size),
+            Err(error) => Self::new("udp_rr", false, format!("{error:#}")),
+        }
     }
 
     pub(super) fn round_trips(outcome: &Outcome, size: usize) -> Self {

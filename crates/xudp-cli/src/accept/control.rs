@@ -11,7 +11,7 @@ use serde_json::Value;
 
 const PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_LINE: u64 = 4 << 20;
-const GREETING: &str = "xudp accept 1";
+const GREETING: &str = "xudp accept 2";
 
 pub(super) struct Control<'a> {
     stream: BufReader<TcpStream>,
@@ -95,6 +95,13 @@ impl<'a> Control<'a> {
             "the other host has left; see what it printed"
         );
         serde_json::from_slice(&line).context("the other end is not `xudp accept`")
+    }
+
+    /// Waits until the other host has come here too, and swaps a flag with it.
+    pub fn meet(&mut self, flag: bool, patience: Duration) -> Result<bool> {
+        self.send(&flag.into())?;
+        let theirs = self.receive(patience)?.as_bool();
+        theirs.context("the other end is not this version's `xudp accept`")
     }
 
     pub fn expect(&mut self, word: &str, patience: Duration) -> Result<()> {

@@ -1,41 +1,44 @@
-//! The acceptance run of two hosts: doctor, UDP_RR and floods, with the path and the losses checked.
+//! The acceptance run of two hosts: doctor, UDP_RR, floods and then the `trials`, with the path and the
+//! losses checked.
 //!
 //! One host listens and the other drives. At the end they swap their parts, so each has the whole
 //! report and the same verdict.
 
 mod checks;
 mod control;
+mod preloaded;
+mod trials;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use xudp::{Builder, Transport, UdpSocket};
+use xudp::{Builder, Firewall, Interface, Transport, UdpSocket};
 use xudp_host::{Host, Link};
 
 pub use checks::Check;
 use control::Control;
+pub use preloaded::plain;
+use trials::{Trials, WAIT};
 
 use crate::flood::{Flow, Sink, Step, frame_overhead};
 use crate::rr::{self, Plan, Served};
 use crate::system::System;
-use crate::threads::{self, RaiseOnDrop};
+use crate::threads::{self, alongside};
 use crate::tune::Goal;
-use crate::{console, doctor, json};
+use crate::{console, doctor, json, link};
 
 /// Several, so that RSS can spread them.
 const FLOWS: usize = 4;
 const RR_SIZES: [usize; 2] = [1, 1400];
-/// How soon an idle server notices that its turn is over.
-const WAIT: Duration = Duration::from_millis(50);
+const TRIAL_SIZE: usize = 64;
 
 /// What the driving host sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
-    /// The length of each of the six runs.
+    /// The length of each of the nine runs.
     pub duration: Duration,
     /// The most requests or datagrams of each.
     pub count: u64,
@@ -51,12 +54,24 @@ pub struct Run<'a> {
     pub address: SocketAddr,
     /// Makes the sockets.
     pub builder: Builder,
+    /// The same settings as variables, for `xudp run`. `None` in a build without it.
+    pub variables: Option<Vec<(&'static str, String)>>,
     /// Where the UDP_RR thread and the flood's sender run.
     pub cpu: Option<usize>,
     /// How long to wait for the other host, and for a reply.
     pub patience: Duration,
     /// Raised by Ctrl-C.
     pub stop: &'a AtomicBool,
+}
+
+/// This host's end of the link.
+struct End {
+    ip: IpAddr,
+    link: Link,
+    /// What the doctor expects.
+    transport: Transport,
+    /// Whether the host has any rule or other policy on packets.
+    has_rules: bool,
 }
 
 /// What one host has found so far.
@@ -141,7 +156,7 @@ impl Run<'_> {
     }
 
     /// Examines the interface that has the address. It must come first, as our own bind is in its way.
-    fn examine(&self, local: SocketAddr, part: &mut Part) -> Result<(Link, Transport)> {
+    fn examine(&self, local: SocketAddr, part: &mut Part) -> Result<End> {
         let snapshot = Host::open()?.snapshot();
         let address = snapshot
             .addresses()
@@ -154,7 +169,16 @@ impl Run<'_> {
                 local.ip()
             )
         })?;
-        let diagnoses = doctor::examine(&link.name, None, &self.builder, Goal::Latency)?;
+        let port = Some(local.port()).filter(|&port| port != 0);
+        // The doctor judges the rules for a server. A client's are judged once it is connected.
+        let builder = match port {
+            Some(_) => self.builder.clone(),
+            None => self.builder.clone().firewall(Firewall::Bypass),
+        };
+        let mut diagnoses = doctor::examine(&link.name, port, &builder, Goal::Latency)?;
+        for diagnosis in diagnoses.iter_mut().filter(|_| port.is_none()) {
+            diagnosis.findings.retain(|one| one.check != "firewall");
+        }
         for diagnosis in &diagnoses {
             console::print(format_args!("{diagnosis}\n"))?;
             part.add(Check::doctor(diagnosis));
@@ -163,11 +187,53 @@ impl Run<'_> {
         part.facts["doctor"] = first.to_json();
         let nic = xudp::operator::find_nic(first.member.as_ref().unwrap_or(&link.name));
         part.facts["nic_driver"] = json!(nic.ok().and_then(|nic| nic.driver));
-        Ok((link.clone(), first.transport))
+        let respectful = self.builder.clone().firewall(Firewall::Respect);
+        let surveys = xudp::operator::survey(&link.name, self.address.port(), &respectful)?;
+        Ok(End {
+            ip: local.ip(),
+            link: link.clone(),
+            transport: first.transport,
+            has_rules: (surveys.iter())
+                .any(|survey| survey.firewall.is_err() || survey.firewall_notes.is_some()),
+        })
+    }
+
+    /// With a `plan` on the driving host. No socket may be left, as `xudp run` needs the interface.
+    fn run_trials(
+        &self,
+        control: &mut Control<'_>,
+        end: &End,
+        plan: Option<Plan>,
+        patience: Duration,
+        part: &mut Part,
+    ) -> Result<()> {
+        let mut trials = Trials {
+            control,
+            builder: &self.builder,
+            cpu: self.cpu,
+            stop: self.stop,
+            patience,
+            server: self.address,
+            local: end.ip,
+            plan,
+            expected: end.transport,
+        };
+        part.add(trials.wildcard()?);
+        part.add(trials.firewall(end.has_rules)?);
+        let other_lacks_it = trials.control.meet(self.variables.is_none(), patience)?;
+        let Some(variables) = self.variables.as_ref().filter(|_| !other_lacks_it) else {
+            console::note("`xudp run` is NOT checked, as a host's build lacks it");
+            return Ok(());
+        };
+        if part.facts["path"]["fast"] == true {
+            Interface::open(&end.link.name)?.release();
+        }
+        part.add(trials.preloaded(&end.link.name, variables)?);
+        Ok(())
     }
 
     fn listen(&self, part: &mut Part) -> Result<Value> {
-        let (_, expected) = self.examine(self.address, part)?;
+        let end = self.examine(self.address, part)?;
         let (socket, sink) = (
             self.bind(self.address)?,
             Sink::new(self.bind(self.sink_address())?)?,
@@ -201,36 +267,40 @@ impl Run<'_> {
             })
         };
         alongside(answer, || control.expect("floods", phase))?;
-        let other = alongside(|over| sink.run(&[], over, drop), || control.receive(phase))?;
+        let count = |over: &AtomicBool| sink.run(&[], over, drop);
+        alongside(count, || control.expect("trials", phase))?;
 
         let stats = [socket.stats(), sink.socket().stats()];
-        part.add(Check::path(&sink.socket().path(), expected));
+        part.add(Check::path(&sink.socket().path(), end.transport));
         part.add(Check::fast_share(&stats));
         part.facts["path"] = json::path(&socket.path());
         part.facts["stats"] =
             json!({ "udp_rr": json::stats(&stats[0]), "flood": json::stats(&stats[1]) });
+        drop((socket, sink));
+        self.run_trials(&mut control, &end, None, phase, part)?;
+        let other = control.receive(phase)?;
         control.send(&part.to_json()).map(|()| other)
     }
 
     fn drive(&self, load: Load, part: &mut Part) -> Result<Value> {
-        let local = crate::link::source_for(self.address)
+        let local = link::source_for(self.address)
             .with_context(|| format!("cannot reach {}", self.address))?;
-        let (link, expected) = self.examine(local, part)?;
+        let end = self.examine(local, part)?;
+        let connect = |peer| link::connect(&self.builder, local, peer);
         // The first bind may drop the link for a while, so it comes before the connection.
-        let flow = |_| Ok(Flow::xudp(self.bind(local)?, self.sink_address())?);
+        let flow = |_| connect(self.sink_address()).map(Flow::xudp);
         let flows: Vec<Flow> = (0..FLOWS).map(flow).collect::<Result<_>>()?;
         let mut control = Control::connect(self.address, self.patience, self.stop)?;
         control.send(&(4.0 * load.duration.as_secs_f64()).into())?;
 
         let (mut stats, mut results) = (Vec::new(), Vec::new());
-        for size in RR_SIZES.map(|size| size.min(link.mtu.saturating_sub(48).max(1) as usize)) {
-            let mut socket = self.bind(local)?;
-            socket.connect(self.address)?;
-            let plan = Plan {
-                count: load.count,
-                timeout: self.patience.min(load.duration),
-                ..Plan::echo(size, load.duration)
-            };
+        let plan = |size| Plan {
+            count: load.count,
+            timeout: self.patience.min(load.duration),
+            ..Plan::echo(size, load.duration)
+        };
+        for size in RR_SIZES.map(|size| size.min(end.link.mtu.saturating_sub(48).max(1) as usize)) {
+            let (mut socket, plan) = (connect(self.address)?, plan(size));
             let outcome = threads::pinned(self.cpu, || {
                 rr::run(&mut socket, &plan, self.stop, &AtomicU64::new(0))
             })?;
@@ -243,7 +313,7 @@ impl Run<'_> {
 
         let sizes = [
             frame_overhead(local.ip()) + 18,
-            link.mtu.min(1500) as u16 + 18,
+            end.link.mtu.min(1500) as u16 + 18,
         ];
         let mut results = Vec::new();
         for (rate, frame_size) in [Some(load.rate), None]
@@ -267,24 +337,14 @@ impl Run<'_> {
         anyhow::ensure!(!self.stop.load(Relaxed), "a signal came");
         let path = flows[0].socket().path();
         stats.extend(flows.iter().map(|flow| flow.socket().stats()));
-        part.add(Check::path(&path, expected));
+        part.add(Check::path(&path, end.transport));
         part.add(Check::fast_share(&stats));
         part.facts["path"] = json::path(&path);
+        drop(flows);
+        control.send(&"trials".into())?;
+        let plan = Some(plan(TRIAL_SIZE));
+        self.run_trials(&mut control, &end, plan, self.patience, part)?;
         control.send(&part.to_json())?;
         control.receive(self.patience)
     }
-}
-
-/// Runs `serve` on another thread for as long as `wait` takes.
-fn alongside<T>(
-    serve: impl FnOnce(&AtomicBool) -> Result<()> + Send,
-    wait: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let over = &AtomicBool::new(false);
-    thread::scope(|scope| {
-        let (server, raise) = (scope.spawn(move || serve(over)), RaiseOnDrop(over));
-        let outcome = wait();
-        drop(raise);
-        threads::join(server).and(outcome)
-    })
 }

@@ -20,7 +20,12 @@ Examples:
 It uses the port for TCP and UDP, and the next one for UDP.
 Exit codes, on both hosts: 0 accepted, 4 a check failed.";
 
-/// Check two hosts end to end: doctor, UDP_RR and floods, with a saved report
+#[cfg(feature = "run")]
+const CAN_PRELOAD: bool = !super::run::LIBRARY.is_empty();
+#[cfg(not(feature = "run"))]
+const CAN_PRELOAD: bool = false;
+
+/// Check two hosts end to end: doctor, UDP_RR, floods, wildcards, rules and `xudp run`
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -36,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "xudp-accept.json")]
     report: PathBuf,
 
-    /// How long each of the six runs sends
+    /// How long each of the nine runs sends
     #[arg(long, short = 'l', value_name = "SECONDS", value_parser = flags::seconds, default_value = "5")]
     duration: Duration,
 
@@ -97,6 +102,7 @@ impl Args {
         let run = Run {
             address: self.address,
             builder: self.socket.builder(),
+            variables: CAN_PRELOAD.then(|| self.socket.variables()),
             cpu: self.cpu,
             patience: self.timeout,
             stop,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use xudp::{Builder, Firewall, Mode, Polling, Queues, UdpSocket, Wait};
-use xudp_cli::link::{source_for, unprivileged_notice};
+use xudp_cli::link::{connect, source_for, unprivileged_notice};
 use xudp_cli::rr::MAX_PAYLOAD;
 pub use xudp_cli::threads::pinned;
 
@@ -77,7 +77,6 @@ impl SocketFlags {
     }
 
     /// The same as variables, for another process.
-    #[cfg(feature = "run")]
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         fn text(value: Option<impl ToString>) -> Option<String> {
             value.map(|value| value.to_string())
@@ -127,14 +126,11 @@ impl SocketFlags {
     /// A socket connected to `peer`, by default from the address that the route gives. A wildcard
     /// would stay on the kernel.
     pub fn connect(&self, local: Option<SocketAddr>, peer: SocketAddr) -> Result<UdpSocket> {
-        let unreachable = || format!("cannot reach {peer}");
         let local = match local {
             Some(local) => local,
-            None => source_for(peer).with_context(unreachable)?,
+            None => source_for(peer).with_context(|| format!("cannot reach {peer}"))?,
         };
-        let socket = self.bind(local)?;
-        socket.connect(peer).with_context(unreachable)?;
-        Ok(socket)
+        connect(&self.builder(), local, peer)
     }
 }
 

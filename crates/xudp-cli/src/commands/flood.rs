@@ -173,7 +173,7 @@ impl Args {
         };
         let flows = self.flows.into();
         sweep.series.push(Series::new("xudp", flows, || {
-            Ok(Flow::xudp(self.socket.bind(local(sink)?)?, sink)?)
+            Ok(Flow::xudp(self.socket.connect(Some(local(sink)?), sink)?))
         })?);
         if let Some(sink) = self.kernel_sink {
             sweep.series.push(Series::new("kernel", flows, || {

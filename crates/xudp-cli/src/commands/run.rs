@@ -4,15 +4,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User};
-use xudp_cli::run::{self, Folder, Refusal};
+use xudp_cli::run::{self, Folder, Refusal, Summary};
 use xudp_cli::{console, files};
 
 use super::flags::SocketFlags;
 
 /// Empty where the library cannot be built.
-const LIBRARY: &[u8] = if cfg!(all(
+pub const LIBRARY: &[u8] = if cfg!(all(
     target_env = "gnu",
     any(target_arch = "x86_64", target_arch = "aarch64")
 )) {
@@ -54,6 +54,10 @@ pub struct Args {
     /// Leave out the summary of its sockets
     #[arg(long, short)]
     quiet: bool,
+
+    /// Save that summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
 
     /// Save the stage timings of its sends and receives, for `xudp report`
     #[cfg(feature = "timing")]
@@ -97,6 +101,10 @@ impl Args {
         if let Some(file) = &self.save_library {
             return files::write_file(file, LIBRARY).map(|()| 0);
         }
+        if let Some(file) = &self.summary {
+            let writable = files::check_writable(file);
+            writable.with_context(|| format!("cannot write {}", file.display()))?;
+        }
         let program = run::examine(&self.command[0], self.user.as_ref())?;
         let mut variables: Vec<(_, OsString)> = (self.socket.variables().into_iter())
             .map(|(name, value)| (name, value.into()))
@@ -111,7 +119,7 @@ impl Args {
 
         let folder = Folder::create(LIBRARY, self.user.as_ref())?;
         variables.push(("LD_PRELOAD", folder.preload()));
-        if !self.quiet {
+        if !self.quiet || self.summary.is_some() {
             variables.push(("XUDP_RUN_REPORT", folder.create_report()?.into()));
         }
         #[cfg(feature = "timing")]
@@ -131,7 +139,13 @@ impl Args {
         // The program has run, so from here on its exit code stands.
         let mut remarks = Vec::new();
         if !self.quiet {
-            remarks.push(run::summary(&folder.report()));
+            remarks.push(Summary::read(&folder.report()).map(|summary| summary.to_string()));
+        }
+        if let Some(file) = &self.summary {
+            let saved = Summary::read(&folder.report()).and_then(|summary| {
+                files::write_file(file, format!("{:#}\n", summary.to_json()).as_bytes())
+            });
+            remarks.extend(saved.err().map(Err));
         }
         #[cfg(feature = "timing")]
         remarks.extend(

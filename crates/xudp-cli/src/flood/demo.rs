@@ -36,7 +36,11 @@ impl Demo {
                 let sink = sink.socket().local_addr()?;
                 Ok(match name {
                     "kernel" => Flow::kernel(link.bind_kernel(Side::Client)?, sink)?,
-                    _ => Flow::xudp(link.bind(Side::Client, builder)?, sink)?,
+                    _ => {
+                        let socket = link.bind(Side::Client, builder)?;
+                        socket.connect(sink)?;
+                        Flow::xudp(socket)
+                    }
                 })
             })?);
             ends.push((sink, link));

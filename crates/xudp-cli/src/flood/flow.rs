@@ -19,13 +19,12 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// A flow from xudp's socket.
-    pub fn xudp(socket: UdpSocket, sink: SocketAddr) -> io::Result<Self> {
-        socket.connect(sink)?;
-        Ok(Self {
+    /// A flow from xudp's socket, which must be connected.
+    pub fn xudp(socket: UdpSocket) -> Self {
+        Self {
             socket,
             kernel: None,
-        })
+        }
     }
 
     /// A flow from a kernel socket, which sends with `sendmmsg`.

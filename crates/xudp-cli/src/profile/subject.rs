@@ -68,11 +68,9 @@ impl Subject {
         ))))
     }
 
-    pub fn xudp_to(local: SocketAddr, peer: SocketAddr, builder: &Builder) -> io::Result<Self> {
-        let socket = builder.bind(local)?;
-        socket.connect(peer)?;
+    pub fn xudp_to(local: SocketAddr, peer: SocketAddr, builder: &Builder) -> anyhow::Result<Self> {
         Ok(Self::Client(Box::new(Stamped::new(
-            Kind::Xudp(socket),
+            Kind::Xudp(crate::link::connect(builder, local, peer)?),
             EXCHANGES,
         ))))
     }

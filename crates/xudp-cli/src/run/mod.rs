@@ -13,5 +13,5 @@ pub use interfaces::{Interfaces, choose_interfaces};
 #[cfg(feature = "timing")]
 pub use profile::Profile;
 pub use program::{Refusal, examine};
-pub use summary::summary;
+pub use summary::Summary;
 pub use supervise::{Ending, supervise};

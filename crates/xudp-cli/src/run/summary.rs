@@ -1,10 +1,12 @@
 //! The summary of a program's sockets, from the file that the library's `report.rs` describes.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde_json::{Value, json};
 
 use crate::console;
 
@@ -13,9 +15,16 @@ const RECORDS: usize = 1024;
 pub(super) const REPORT_BYTES: u64 = (RECORDS * RECORD_BYTES) as u64;
 /// The sockets with a line of their own.
 const MOST_LISTED: usize = 20;
+/// The names of a socket's counts.
+const KEYS: [&str; 5] = [
+    "received_fast",
+    "received_kernel",
+    "sent_fast",
+    "sent_kernel",
+    "dropped",
+];
 
 struct Socket {
-    /// Received fast and through the kernel, sent fast and through the kernel, and dropped.
     counts: [u64; 5],
     program: String,
     address: String,
@@ -45,72 +54,114 @@ impl Socket {
 }
 
 /// Each socket's counts and path, the busiest first.
-pub fn summary(report: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = File::open(report).and_then(|file| file.take(REPORT_BYTES).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read {}", report.display()))?;
-    Ok(describe(&bytes))
+pub struct Summary {
+    listed: Vec<Socket>,
+    /// How many more there were, and the sums of their counts.
+    others: (u64, [u64; 5]),
 }
 
-fn describe(report: &[u8]) -> String {
-    let mut sockets: Vec<_> = report.as_chunks().0.iter().map(Socket::read).collect();
-    let taken = sockets.first().map_or(0, |header| header.counts[0]);
-    // The last record is shared by all that found no other.
-    let sharers = taken.saturating_sub(RECORDS as u64 - 2);
-    let mut others: Vec<_> = sockets.pop_if(|_| sharers > 0).into_iter().collect();
-    let unlisted = sharers.saturating_sub(1);
-    let mut sockets: Vec<_> = (sockets.into_iter().skip(1))
-        .filter(|socket| !socket.address.is_empty() || socket.total() > 0)
-        .collect();
-    sockets.sort_by_key(|socket| std::cmp::Reverse(socket.total()));
-    others.extend(sockets.drain(MOST_LISTED.min(sockets.len())..));
-    if sockets.is_empty() && others.is_empty() {
-        return "xudp: the program used no UDP socket of its own".into();
+impl Summary {
+    /// Reads the library's report.
+    pub fn read(report: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(report)
+            .and_then(|file| file.take(REPORT_BYTES).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", report.display()))?;
+        Ok(Self::parse(&bytes))
     }
 
-    let row = |label: String, counts: [u64; 5]| {
-        [label]
-            .into_iter()
-            .chain(counts.map(console::count))
-            .collect()
-    };
-    let heading = [
-        "xudp: UDP sockets",
-        "in fast",
-        "in kernel",
-        "out fast",
-        "out kernel",
-        "dropped",
-    ];
-    let mut rows = vec![heading.map(String::from).to_vec()];
-    rows.extend(sockets.iter().map(|socket| {
-        row(
-            format!("{} {}", socket.program, socket.address),
-            socket.counts,
-        )
-    }));
-    if !others.is_empty() {
+    fn parse(report: &[u8]) -> Self {
+        let mut sockets: Vec<_> = report.as_chunks().0.iter().map(Socket::read).collect();
+        let taken = sockets.first().map_or(0, |header| header.counts[0]);
+        // The last record is shared by all that found no other.
+        let sharers = taken.saturating_sub(RECORDS as u64 - 2);
+        let mut others: Vec<_> = sockets.pop_if(|_| sharers > 0).into_iter().collect();
+        let mut listed: Vec<_> = (sockets.into_iter().skip(1))
+            .filter(|socket| !socket.address.is_empty() || socket.total() > 0)
+            .collect();
+        listed.sort_by_key(|socket| std::cmp::Reverse(socket.total()));
+        others.extend(listed.drain(MOST_LISTED.min(listed.len())..));
         let sum = |index: usize| {
-            others
-                .iter()
-                .fold(0, |sum, socket| socket.counts[index].saturating_add(sum))
+            let counts = others.iter().map(|socket| socket.counts[index]);
+            counts.fold(0, u64::saturating_add)
         };
-        let count = unlisted.saturating_add(others.len() as u64);
-        rows.push(row(
-            format!("{} more", console::count(count)),
-            std::array::from_fn(sum),
-        ));
+        let count = sharers
+            .saturating_sub(1)
+            .saturating_add(others.len() as u64);
+        Self {
+            listed,
+            others: (count, std::array::from_fn(sum)),
+        }
     }
-    let table = console::table(1, &rows);
-    let paths = [None]
-        .into_iter()
-        .chain(sockets.iter().map(|socket| Some(&socket.path)))
-        .chain([None]);
-    let lines = table.lines().zip(paths).map(|(line, path)| match path {
-        Some(path) => format!("{line}\n  {path}"),
-        None => line.to_owned(),
-    });
-    lines.collect::<Vec<_>>().join("\n")
+
+    /// What `--summary` saves.
+    pub fn to_json(&self) -> Value {
+        let with_counts = |mut object: Value, counts: [u64; 5]| {
+            for (key, count) in KEYS.into_iter().zip(counts) {
+                object[key] = count.into();
+            }
+            object
+        };
+        let entry = |socket: &Socket| {
+            let Socket {
+                program,
+                address,
+                path,
+                counts,
+            } = socket;
+            with_counts(
+                json!({ "program": program, "address": address, "path": path }),
+                *counts,
+            )
+        };
+        let sockets: Vec<_> = self.listed.iter().map(entry).collect();
+        let others = with_counts(json!({ "sockets": self.others.0 }), self.others.1);
+        crate::json::document("run", json!({ "sockets": sockets, "others": others }))
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (others, their_counts) = self.others;
+        if self.listed.is_empty() && others == 0 {
+            return f.write_str("xudp: the program used no UDP socket of its own");
+        }
+        let row = |label: String, counts: [u64; 5]| {
+            [label]
+                .into_iter()
+                .chain(counts.map(console::count))
+                .collect()
+        };
+        let heading = [
+            "xudp: UDP sockets",
+            "in fast",
+            "in kernel",
+            "out fast",
+            "out kernel",
+            "dropped",
+        ];
+        let mut rows = vec![heading.map(String::from).to_vec()];
+        rows.extend(self.listed.iter().map(|socket| {
+            row(
+                format!("{} {}", socket.program, socket.address),
+                socket.counts,
+            )
+        }));
+        if others > 0 {
+            let label = format!("{} more", console::count(others));
+            rows.push(row(label, their_counts));
+        }
+        let table = console::table(1, &rows);
+        let paths = [None]
+            .into_iter()
+            .chain(self.listed.iter().map(|socket| Some(&socket.path)))
+            .chain([None]);
+        let lines = table.lines().zip(paths).map(|(line, path)| match path {
+            Some(path) => format!("{line}\n  {path}"),
+            None => line.to_owned(),
+        });
+        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
+    }
 }
 
 #[cfg(test)]
@@ -120,10 +171,14 @@ mod tests {
     #[test]
     fn a_report_that_the_program_has_overwritten_is_shown_without_its_escapes() {
         for byte in [0x1b, 0xff] {
-            let text = describe(&vec![byte; REPORT_BYTES as usize]);
+            let text = Summary::parse(&vec![byte; REPORT_BYTES as usize]).to_string();
             assert!(!text.contains('\x1b'));
             assert_eq!(text.lines().count(), 2 + 2 * MOST_LISTED);
         }
-        assert!(describe(&[0; 100]).contains("no UDP socket"));
+        assert!(
+            Summary::parse(&[0; 100])
+                .to_string()
+                .contains("no UDP socket")
+        );
     }
 }

@@ -8,6 +8,9 @@ use xudp_testbed::{End, Pair, require_privileges};
 
 use crate::support::*;
 
+/// So few fit every buffer on the way, however late their reader is.
+const FEW: &str = "-n 40 -l 600";
+
 fn accept(end: &End, scratch: &Scratch, arguments: &str) -> (i32, Value) {
     let file = scratch.0.join(&end.interface);
     let mut command = xudp_in(end, &format!("accept 192.0.2.1:9000 {arguments} --report"));
@@ -20,12 +23,11 @@ fn accept(end: &End, scratch: &Scratch, arguments: &str) -> (i32, Value) {
 }
 
 /// The exit code and the report, which both hosts must agree on.
-fn run(pair: &Pair, scratch: &Scratch, listeners_flags: &str) -> (i32, Value) {
+fn run(pair: &Pair, scratch: &Scratch, [listeners_flags, flags]: [&str; 2]) -> (i32, Value) {
     thread::scope(|scope| {
         let listener =
             scope.spawn(|| accept(&pair.a, scratch, &format!("--listen {listeners_flags}")));
-        // So few fit every buffer on the way, however late their reader is.
-        let client = accept(&pair.b, scratch, "-n 40 -l 600");
+        let client = accept(&pair.b, scratch, flags);
         let listener = listener.join().unwrap();
         assert_eq!(
             (listener.0, failures(&listener.1)),
@@ -44,11 +46,28 @@ fn failures(report: &Value) -> Vec<String> {
     of("client").chain(of("listener")).collect()
 }
 
+/// The text of a check that has passed.
+#[track_caller]
+fn passed<'a>(report: &'a Value, host: &str, name: &str) -> &'a str {
+    let checks = report[host]["checks"].as_array().unwrap();
+    let check = checks.iter().find(|check| check["check"] == name).unwrap();
+    assert_eq!(check["passed"], true, "{check}");
+    check["text"].as_str().unwrap()
+}
+
+/// Drops what comes in, but for established flows and `rules`.
+fn guard(end: &End, rules: &str) {
+    let policy = "type filter hook input priority 0 ; policy drop";
+    let usual = "ct state established,related accept ; meta l4proto { tcp, icmpv6 } accept";
+    let table = format!("table inet host {{ chain input {{ {policy} ; {rules} ; {usual} ; }} ; }}");
+    end.tool("nft", table).unwrap();
+}
+
 #[test]
 fn a_sound_pair_is_accepted() {
     require_privileges!();
     let pair = Pair::new().unwrap();
-    let (code, report) = run(&pair, &Scratch::new("accepted"), "");
+    let (code, report) = run(&pair, &Scratch::new("accepted"), ["", FEW]);
     assert_eq!((code, &report["passed"]), (0, &true.into()), "{report:#}");
     assert_eq!(
         keys(&report),
@@ -59,8 +78,46 @@ fn a_sound_pair_is_accepted() {
     assert!(floods.len() == 4 && floods.iter().all(|flood| flood["received"] == 40));
     let expected = if pair.is_veth() { "copy" } else { "zero_copy" };
     assert_eq!(report["listener"]["doctor"]["expected_transport"], expected);
+    for host in ["client", "listener"] {
+        for check in ["wildcard", "firewall", "run"] {
+            let text = passed(&report, host, check);
+            assert!(text.contains("80 datagrams through AF_XDP"), "{text}");
+        }
+        assert!(passed(&report, host, "firewall").contains("has no rules"));
+    }
     assert_bypassed_the_kernel(&pair.a);
     assert_bypassed_the_kernel(&pair.b);
+}
+
+#[test]
+fn hosts_that_drop_by_default_are_accepted_in_a_mode_that_insists() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    guard(&pair.a, "udp dport 9000-9001 accept");
+    guard(&pair.b, "udp dport 53 accept");
+    // Enough to outweigh the datagrams that keep the flows tracked.
+    let flags = "--mode required -n 3000 -l 600 --rate 20k --max-loss 100";
+    let (code, report) = run(&pair, &Scratch::new("guarded"), ["--mode required", flags]);
+    assert_eq!(code, 0, "{report:#}");
+    for host in ["client", "listener"] {
+        let text = passed(&report, host, "firewall");
+        assert!(
+            text.contains("rules, xudp-") && text.contains(": AF_XDP"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_rule_is_obeyed_in_its_check_though_the_rest_bypass_it() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    guard(&pair.a, "udp dport 9000 meta mark set 7 counter accept");
+    let (code, report) = run(&pair, &Scratch::new("ruled"), ["--firewall bypass", FEW]);
+    assert_eq!(code, 0, "{report:#}");
+    assert!(passed(&report, "listener", "firewall").contains("chain input"));
+    let rules = pair.a.tool("nft", "list ruleset").unwrap();
+    assert!(rules.contains("counter packets 40 "), "{rules}");
 }
 
 #[test]
@@ -70,11 +127,19 @@ fn a_host_on_the_kernel_or_none_at_all_is_not() {
         Pair::builder().veth().build().unwrap(),
         Scratch::new("refused"),
     );
-    let (code, report) = run(&pair, &scratch, "--mode kernel");
+    let (code, report) = run(&pair, &scratch, ["--mode kernel", FEW]);
     assert_eq!(code, 4);
     assert_eq!(
         failures(&report),
-        ["listener doctor", "listener path", "listener fast_share"]
+        [
+            "doctor",
+            "path",
+            "fast_share",
+            "wildcard",
+            "firewall",
+            "run"
+        ]
+        .map(|check| format!("listener {check}"))
     );
 
     let (code, report) = accept(&pair.b, &scratch, "--timeout 0.2");

@@ -130,6 +130,31 @@ fn flags_reach_the_sockets_and_the_summary_has_the_cure() {
 }
 
 #[test]
+fn the_summary_is_saved_as_json_or_refused_at_once() {
+    require_privileges!();
+    let (pair, scratch) = (Pair::new().unwrap(), scratch());
+    let file = scratch.0.join("summary.json");
+    let flags = format!("--quiet --mode kernel --summary {}", file.display());
+    assert_eq!(run_c(&pair, Some(&flags), "scenarios", "edges").errors, "");
+    let saved: serde_json::Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    let busiest = &saved["sockets"][0];
+    assert_eq!(busiest["address"], "0.0.0.0:9000", "{saved}");
+    let counts = [
+        "received_fast",
+        "received_kernel",
+        "sent_fast",
+        "sent_kernel",
+    ];
+    assert_eq!(
+        counts.map(|key| busiest[key].as_u64()),
+        [0, 300, 0, 100].map(Some)
+    );
+    assert_eq!(saved["others"]["sockets"], 0);
+    let unwritable = shell(&pair.a, "--summary /nonexistent/summary", "echo");
+    assert_refused(unwritable.wait(), 125, "cannot write /nonexistent/summary");
+}
+
+#[test]
 fn a_user_gets_five_capabilities_and_no_more() {
     require_privileges!();
     let pair = Pair::new().unwrap();
