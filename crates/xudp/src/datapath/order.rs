@@ -23,7 +23,7 @@ use super::socket_queue::SocketQueue;
 use super::stash::Stashed;
 use crate::policy::BYTES_PER_FRAME;
 use crate::twin::sink::{ManyOwned, Sink};
-use crate::twin::{Arrival, system};
+use crate::twin::{Arrival, system, without_keeping_scratch};
 use crate::types::scope::Scope;
 use crate::{Counter, Datagram, Flags, Stats};
 
@@ -211,7 +211,7 @@ impl<'a> Resumption<'a> {
         };
         // Most of it first, so that the rings fill for as short a time as can be.
         if !events.is_empty() {
-            this.empty_twin();
+            without_keeping_scratch(|| this.empty_twin());
         }
         if !this.is_diverted_anew() {
             queues.iter().for_each(|own| own.end_diversion());
@@ -281,7 +281,7 @@ impl<'a> Resumption<'a> {
 
 impl Drop for Resumption<'_> {
     fn drop(&mut self) {
-        self.empty_twin();
+        without_keeping_scratch(|| self.empty_twin());
         self.socket.stash.publish(&self.stash);
         self.socket.sleepers.wake_all();
     }

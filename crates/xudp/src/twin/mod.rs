@@ -16,4 +16,6 @@ pub mod system;
 pub mod watch;
 
 pub(crate) use message::Arrival;
+#[cfg(xdp)]
+pub(crate) use message::without_keeping_scratch;
 pub(crate) use socket::Twin;

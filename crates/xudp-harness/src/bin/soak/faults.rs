@@ -131,9 +131,8 @@ impl Fault {
             Self::SharedPort => share_port(host, other)?,
             Self::Takeover => {
                 sleep(lasting);
-                // Dropping it kills it.
-                let holder = stage.holder.filter(|_| dice.below(2) == 0);
-                holder.map_or(Ok(()), Guest::end)?;
+                let ending = dice.pick(&[Guest::end, Guest::kill]);
+                stage.holder.map_or(Ok(()), ending)?;
             }
             Self::Failover => stage.wiring.fail_over(|| sleep(lasting))?,
             Self::Routes => {

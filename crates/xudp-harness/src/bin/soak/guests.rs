@@ -25,7 +25,6 @@ pub enum Role {
 }
 
 pub struct Guest {
-    /// It is killed when this is dropped.
     process: Background,
     /// That of the program itself, also under `xudp run`.
     pub id: u32,
@@ -53,12 +52,23 @@ impl Guest {
         Ok(Self { process, id })
     }
 
+    pub fn kill(mut self) -> Result<()> {
+        Ok(self.process.kill()?)
+    }
+
     /// Lets it exit by itself.
     pub fn end(mut self) -> Result<()> {
         match self.process.wait()? {
             status if status.success() => Ok(()),
             status => bail!("a guest has failed ({status})"),
         }
+    }
+}
+
+impl Drop for Guest {
+    /// Killed, `xudp run` would leave its folder behind.
+    fn drop(&mut self) {
+        let _ = self.process.wait();
     }
 }
 

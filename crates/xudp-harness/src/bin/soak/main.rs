@@ -16,11 +16,13 @@ mod totals;
 mod traffic;
 mod wiring;
 
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use xudp_harness::usage::{CountingAllocator, Usage};
+use xudp_harness::usage::{CountingAllocator, Usage, trim_heap};
 use xudp_testbed::PATIENCE;
 
 use crate::dice::Dice;
@@ -38,15 +40,19 @@ const USAGE: &str = "Usage: cargo xtask soak [--seconds 1..=604800] [--seed NUMB
 /// Samples of the processes' resources in a run.
 const SAMPLES: usize = 10;
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let words: Vec<String> = std::env::args().skip(1).collect();
-    match words.split_first() {
-        Some((flag, role)) if flag == guests::FLAG => guests::play(role),
-        _ => arguments(&words).and_then(|(length, seed)| soak(length, seed)),
-    }
+    // Ctrl-C must leave the time to remove the cgroups.
+    xudp_cli::console::main(|stop| {
+        match words.split_first() {
+            Some((flag, role)) if flag == guests::FLAG => guests::play(role),
+            _ => arguments(&words).and_then(|(length, seed)| soak(length, seed, stop)),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    })
 }
 
-fn soak(length: Duration, seed: u64) -> Result<()> {
+fn soak(length: Duration, seed: u64, stop: &AtomicBool) -> Result<()> {
     println!("soaking for {} s with --seed {seed}", length.as_secs());
     let kinds = Kind::available()?;
     let links = kinds.iter().map(|&kind| Link::new(kind));
@@ -61,6 +67,7 @@ fn soak(length: Duration, seed: u64) -> Result<()> {
     let mut faults = Fault::ALL.to_vec();
     faults.retain(|fault| kinds.iter().any(|&kind| fault.suits(kind)));
     for round in 1.. {
+        ensure!(!stop.load(Relaxed), "before round {round}");
         // Drawn like cards, so that a short run has every fault too.
         if deck.is_empty() {
             deck.clone_from(&faults);
@@ -77,6 +84,7 @@ fn soak(length: Duration, seed: u64) -> Result<()> {
 
         let share = (ours.len() + 1) as f64 / SAMPLES as f64;
         if start.elapsed() >= length.mul_f64(share) && round as f64 >= share * faults.len() as f64 {
+            trim_heap();
             let (usage, seconds) = (Usage::now()?, start.elapsed().as_secs());
             let other = preloaded.usage()?;
             println!(
