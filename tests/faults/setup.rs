@@ -16,6 +16,10 @@ type Argument = (u32, i32);
 /// Makes a system call fail with `ENOMEM` in this thread and those that it starts, when it has
 /// these arguments.
 fn fail(call: c_long, arguments: &[Argument]) {
+    fail_with(libc::ENOMEM, call, arguments);
+}
+
+fn fail_with(errno: i32, call: c_long, arguments: &[Argument]) {
     let instruction = |code: u32, skip: usize, k| libc::sock_filter {
         code: code as u16,
         jt: 0,
@@ -42,7 +46,7 @@ fn fail(call: c_long, arguments: &[Argument]) {
     filter.push(instruction(
         libc::BPF_RET,
         0,
-        libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32,
+        libc::SECCOMP_RET_ERRNO | errno as u32,
     ));
     filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog {
@@ -86,6 +90,20 @@ fn with_failures(cause: &str, attempts: impl FnOnce(&End, &dyn Fn(&str, io::Erro
     assert_frames_conserved(&interface(&pair.a), 0);
     host_traffic.await_replies();
     host_traffic.finish();
+}
+
+#[test]
+fn a_sandbox_that_forbids_bpf_is_named() {
+    require_privileges!();
+    let pair = veth();
+    pair.a.run(|| {
+        fail_with(libc::EPERM, SYS_bpf, &[]);
+        let path = xudp::UdpSocket::bind((pair.a.v4, 0)).unwrap().path();
+        assert!(
+            !path.is_fast() && path.to_string().contains("bpf()"),
+            "{path}"
+        );
+    });
 }
 
 #[test]

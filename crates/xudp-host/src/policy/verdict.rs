@@ -6,6 +6,7 @@ use std::{fmt, io};
 pub use xudp_firewall::Direction;
 
 use crate::os::shell::quoted;
+use crate::os::sys;
 
 fn tc_hook(direction: Direction) -> &'static str {
     match direction {
@@ -96,6 +97,11 @@ pub enum Policy {
 impl Policy {
     pub(crate) fn unreadable(what: &str, error: &io::Error) -> Self {
         match error.raw_os_error() {
+            // Some container runtimes forbid the call whatever the capabilities.
+            Some(libc::EPERM) if sys::has_seccomp_filter() => Self::unknown(
+                format!("reading {what} needs CAP_NET_ADMIN, and the seccomp filter's consent"),
+                "let the process keep CAP_NET_ADMIN and call bpf()",
+            ),
             Some(libc::EPERM) => Self::unknown(
                 format!("reading {what} needs CAP_NET_ADMIN"),
                 "let the process keep CAP_NET_ADMIN",
