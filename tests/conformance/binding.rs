@@ -140,7 +140,8 @@ fn a_specific_address_is_reached_through_any_interface() {
 
 #[test]
 fn a_wildcard_or_loopback_address_alone_stays_on_the_kernel() {
-    compare(|run| {
+    // The harness opens the lab's NIC beforehand, which chooses it.
+    compare_on_veth(|run| {
         let socket = run
             .try_bind(V4.wildcard(), |setup| setup.interfaces.clear())
             .unwrap();
