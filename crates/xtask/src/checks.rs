@@ -70,12 +70,7 @@ pub fn run() -> Result<()> {
         "loopback",
     ]);
     step(portable.env("XUDP_TEST_PORTABLE", "1"))?;
-    // Libraries only: the `xudp` command's page would overwrite the `xudp` crate's.
-    step(
-        cargo::strict(&["doc", "--no-deps", "--lib"])
-            .args(EVERYTHING)
-            .env("RUSTDOCFLAGS", "-D warnings"),
-    )?;
+    step(&mut rustdoc())?;
     // Build first, so that sudo's memory of the password does not run out meanwhile.
     step(cargo::strict(&["test", "--no-run"]).args(EVERYTHING))?;
 
@@ -113,6 +108,13 @@ pub fn run() -> Result<()> {
 /// Runs the one test of [`run`] that holds the crates' layers, and builds nothing else for it.
 pub fn layers() -> Result<()> {
     cargo::command(&["test", "--quiet", "--package=xtask", "--test=layers"]).run()
+}
+
+/// Libraries only: the `xudp` command's page would overwrite the `xudp` crate's.
+pub fn rustdoc() -> Command {
+    let mut doc = cargo::strict(&["doc", "--no-deps", "--lib"]);
+    doc.args(EVERYTHING).env("RUSTDOCFLAGS", "-D warnings");
+    doc
 }
 
 pub fn step(command: &mut Command) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The project's chores, from a machine that has only Rust: `cargo xtask help`.
 
+mod api;
 mod cargo;
 mod checks;
 mod demo;
@@ -26,6 +27,7 @@ Usage: cargo xtask COMMAND
   lab [BOOT...]    Run tests in a QEMU guest with zero-copy NICs and two NUMA nodes
   lab [--kernel new|old] [--nic igb|virtio] [--limit SECONDS] -- PROGRAM [ARGS...]
                    Run one program in that guest, and exit as it does
+  api [--release]  Compare the stable crates' API with the last release's, or record it as that
   package          Check `cargo package`, and `cargo add` and `cargo install` from git
   soak [--seconds N] [--seed N]
                    Run mixed traffic with random faults, and account for every datagram
@@ -53,6 +55,8 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         (Some("test"), []) => checks::run()?,
         (Some("layers"), []) => checks::layers()?,
         (Some("lab"), _) => return lab::run(rest),
+        (Some("api"), []) => api::run("check")?,
+        (Some("api"), [flag]) if flag == "--release" => api::run("save")?,
         (Some("package"), []) => package::run()?,
         (Some("soak"), _) => stress::soak(rest)?,
         (Some("asan"), _) => stress::asan(rest)?,

@@ -12,16 +12,21 @@ use crate::packages;
 use crate::privileges::{Privileges, root_command};
 use crate::process::{Checked, announce};
 
+const UNPUBLISHED: [&str; 6] = [
+    "xtask",
+    "xudp-api",
+    "xudp-echo",
+    "xudp-harness",
+    "xudp-models",
+    "xudp-workspace",
+];
+
 /// Uses the last commit, as the git forms cannot see anything newer.
 pub fn run() -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, &["git"]])?;
     forget_earlier_packages()?;
-    step(&mut cargo::command(&[
-        "package",
-        "--workspace",
-        "--locked",
-        "--allow-dirty",
-    ]))?;
+    let mut package = cargo::command(&["package", "--workspace", "--locked", "--allow-dirty"]);
+    step(package.args(UNPUBLISHED.map(|name| format!("--exclude={name}"))))?;
 
     let folder = env::temp_dir().join(format!("xudp-package-{}", std::process::id()));
     fs::create_dir(&folder)?;

@@ -47,8 +47,7 @@ impl Privileges {
     /// Makes a `cargo run` or `cargo test` command run its programs with the privileges.
     pub fn lend_to(self, cargo: &mut Command) -> Result<()> {
         if self == Self::ThroughSudo {
-            // Not `current_exe`, which names a deleted file once cargo has linked xtask anew.
-            let xtask = std::path::absolute(env::args_os().next().context("xtask has no name")?)?;
+            let xtask = cargo::xtask()?;
             let xtask = xtask.to_str().context("xtask's path is not UTF-8")?;
             let xtask = xtask.replace('\\', r"\\").replace('"', r#"\""#);
             let runner = format!(r#"target.'cfg(unix)'.runner = ["{xtask}", "{RUNNER_COMMAND}"]"#);

@@ -5,51 +5,28 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::privileges::Privileges;
+use crate::privileges::{self, Privileges};
 use crate::process::Checked;
 use crate::{cargo, packages};
 
-/// The tests that reach the unsafe code.
-const SANITISED: [&[&str]; 2] = [
-    &[
-        "-p",
-        "xudp",
-        "-p",
-        "xudp-umem",
-        "-p",
-        "xudp-progs",
-        "--all-features",
-        "--tests",
-    ],
-    &["-p", "xudp-workspace", "--test", "faults"],
+/// The packages whose tests reach the unsafe code. The preloaded library's cannot be among them: it
+/// has an allocator of its own, and its programs have no sanitiser.
+const SANITISED: [&str; 6] = [
+    "xudp",
+    "xudp-host",
+    "xudp-progs",
+    "xudp-umem",
+    "xudp-wire",
+    "xudp-workspace",
 ];
-
-/// Runs `build`, and then `command` with its programs as root.
-fn build_and_run(mut command: Command, mut build: Command, arguments: &[OsString]) -> Result<()> {
-    build.run()?;
-    // Only now, so that sudo's memory of the password does not run out during the build.
-    let privileges = Privileges::obtain();
-    ensure!(
-        privileges != Privileges::Unavailable,
-        "this needs root, or sudo"
-    );
-    privileges.lend_to(&mut command)?;
-    command
-        .env("XUDP_REQUIRE_PRIVILEGES", "1")
-        .arg("--")
-        .args(arguments)
-        .run()
-}
 
 /// Runs the soak, in a debug build for its overflow checks.
 pub fn soak(arguments: &[OsString]) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, packages::TEST])?;
-    let soak = |verb| {
-        let mut command = cargo::strict(&[verb, "--bin", "soak"]);
-        command.arg("--all-features");
-        command
-    };
-    build_and_run(soak("run"), soak("build"), arguments)
+    let soak = cargo::build_program(&["soak", "xudp"])?;
+    privileges::root_command(&soak.to_string_lossy())?
+        .args(arguments)
+        .run()
 }
 
 /// Runs the tests under AddressSanitizer, with `arguments` for their harness.
@@ -64,21 +41,25 @@ pub fn asan(arguments: &[OsString]) -> Result<()> {
     };
     let host = nightly("rustc").args(["--print", "host-tuple"]).read();
     let host = host.context("the sanitiser needs `rustup toolchain install nightly`")?;
-    for selection in SANITISED {
-        let test = || {
-            let mut command = nightly("cargo");
-            // Naming the target keeps the flag away from build scripts.
-            command
-                .args(["test", "--no-fail-fast", "--target", host.trim()])
-                .args(selection);
-            command.env("RUSTFLAGS", "-Zsanitizer=address");
-            // Interfaces stay open until the exit by design, and some tests forget things.
-            command.env("ASAN_OPTIONS", "detect_leaks=0");
-            command
-        };
-        let mut build = test();
-        build.arg("--no-run");
-        build_and_run(test(), build, arguments)?;
-    }
-    Ok(())
+    let test = || {
+        let mut command = nightly("cargo");
+        // Naming the target keeps the flag away from build scripts.
+        command.args(["test", "--no-fail-fast", "--target", host.trim()]);
+        command.args(SANITISED.map(|name| format!("--package={name}")));
+        command.args(["--all-features", "--tests"]);
+        command.env("RUSTFLAGS", "-Zsanitizer=address");
+        // Interfaces stay open until the exit by design, and some tests forget things.
+        command.env("ASAN_OPTIONS", "detect_leaks=0");
+        command
+    };
+    test().arg("--no-run").run()?;
+    // Only now, so that sudo's memory of the password does not run out during the build.
+    let (privileges, mut tests) = (Privileges::obtain(), test());
+    ensure!(
+        privileges != Privileges::Unavailable,
+        "this needs root, or sudo"
+    );
+    privileges.lend_to(&mut tests)?;
+    tests.env("XUDP_REQUIRE_PRIVILEGES", "1");
+    tests.arg("--").args(arguments).run()
 }
