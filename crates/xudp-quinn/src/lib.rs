@@ -14,6 +14,13 @@
 //!
 //! A client is the same without a server configuration. Code that calls [`Endpoint::new`] already
 //! only needs to pass [`XudpRuntime`].
+//!
+//! - Each send has its own source address, ECN codepoint and segment size. Its segments all leave,
+//!   or none. On a veth, long trains of them are left to the kernel.
+//! - Nothing is fragmented, so MTU discovery is on. An ICMP message or a route that claims a smaller
+//!   MTU stops no datagram: longer ones then go through the kernel, as `sent_too_large`.
+//! - No socket error ends a connection. QUIC recovers as from loss, and the socket logs at most one
+//!   warning a minute.
 
 mod poller;
 mod socket;

@@ -27,7 +27,8 @@ impl UdpSocket {
         Ok(set.as_fd())
     }
 
-    /// A descriptor that polls **readable** when a send may succeed.
+    /// A descriptor that polls **readable** when a send may succeed. After a send has found its ring
+    /// full, it signals again in about 200 µs, whether there is room or not.
     pub fn write_readiness(&self) -> io::Result<BorrowedFd<'_>> {
         let twin = &self.engine.twin;
         Ok(twin

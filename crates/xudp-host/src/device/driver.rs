@@ -1,7 +1,19 @@
 //! What each driver does and refuses, so that a bare errno can be given its cause and cure.
 //!
-//! The facts are read from the drivers' sources in Linux 6.12 and 7.3. `docs/ixgbe.md` and
-//! `docs/drivers.md` say which of them have been seen to hold.
+//! The facts are read from the drivers' sources in Linux 6.12 and 7.3. Those of ixgbe that have no
+//! field here shape xudp for every driver. None has been seen on a real card: *lab* is an emulated
+//! igb, and *model* is `nic/model.rs` or `xudp-umem`'s model of the data path.
+//!
+//! | The driver | So xudp | Tested |
+//! |---|---|---|
+//! | Accepts a zero-copy bind without a program, and then cannot send | Attaches first, and sends through the kernel if the program is removed | lab, model |
+//! | Rounds a buffer down to whole KiB (82599) | Uses chunks of 4096 bytes | model |
+//! | Blocks a queue that has no buffers, and with pause frames the port | Leaves the driver a share | lab, model; not pause frames |
+//! | Can deliver a chunk twice if the RX ring overflows | Never lends more than that ring holds | model |
+//! | Never clears its TX wake-up flag, so each `poll` raises an interrupt | Kicks once per batch, and sleeps on an epoll set | lab, model |
+//! | Completes no send without a carrier | Keeps the frames, in order | model |
+//! | Neither pads nor checksums in zero-copy | Does both | lab |
+//! | Refuses `ethtool -L` once an RSS table was chosen | Puts a default table back as the default | model |
 
 use std::fmt;
 use std::fs;
