@@ -213,6 +213,15 @@ fn what_cannot_be_put_back_stays_saved() {
 }
 
 #[test]
+fn a_file_of_format_1_opens_whole() {
+    let bytes = include_bytes!("../../tests/saved/xudp-tune-1.json");
+    let stored: serde_json::Value = serde_json::from_slice(bytes).unwrap();
+    let settings = saved::parse(bytes, &identity()).unwrap();
+    assert_eq!(settings.len(), 9);
+    assert_eq!(serde_json::json!(settings), stored["before"]);
+}
+
+#[test]
 fn damaged_and_foreign_files_are_named_and_kept() {
     let (nic, system) = (MockNic::new(), MockSystem::new("files"));
     apply(&target(&nic, &system), &system, Goal::Latency).unwrap();

@@ -79,6 +79,24 @@ fn the_demo_times_every_path_and_report_repeats_it() {
     }
 }
 
+/// Version 0.1.0 has saved it.
+#[test]
+fn a_run_of_format_1_opens_whole() {
+    let bytes = include_bytes!("../saved/xudp-profile-1.json");
+    let stored: serde_json::Value = serde_json::from_slice(bytes).unwrap();
+    let again = serde_json::to_vec(&Run::parse(bytes).unwrap()).unwrap();
+    assert!(serde_json::from_slice::<serde_json::Value>(&again).unwrap() == stored);
+
+    let folder = Scratch::new("format-1");
+    fs::write(folder.0.join("run.json"), bytes).unwrap();
+    let table =
+        output(&mut folder.xudp("report run.json --html a.html --hlog a.hlog --trace a.json"));
+    for measurement in stored["measurements"].as_array().unwrap() {
+        let median = format!(" {} ", measurement["trip_ns"]["p50"]);
+        assert!(table.contains(&median), "{median} is not in {table}");
+    }
+}
+
 #[test]
 fn a_peer_is_one_stage() {
     require_privileges!();
