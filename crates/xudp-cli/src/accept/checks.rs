@@ -1,5 +1,6 @@
 //! What a run must show.
 
+use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 use xudp::{Counter, InterfacePath, Path, Reason, ReasonKind, Stats, Transport};
@@ -11,6 +12,16 @@ use crate::rr::Outcome;
 
 /// The datagrams that a new socket may leave to the kernel, for its neighbour and its tracked flow.
 const START: u64 = 10;
+/// The payload of the trials' requests.
+pub(super) const TRIAL_SIZE: usize = 64;
+
+fn fast(stats: &Stats) -> u64 {
+    stats.fast_received() + stats.fast_sent()
+}
+
+fn through_kernel(stats: &Stats) -> u64 {
+    stats.kernel_received() + stats.kernel_sent()
+}
 
 /// One condition of acceptance.
 #[derive(Clone, Debug, Serialize)]
@@ -76,49 +87,85 @@ impl Check {
         }
     }
 
-    /// The kernel carries a few datagrams, to learn and to check the neighbour. What a full flood
-    /// makes overflow to it is not counted.
-    pub(super) fn fast_share(all: &[Stats]) -> Self {
+    pub(super) fn steering(path: &Path) -> Self {
+        let is_steered = (path.interfaces().iter()).any(|part| part.steered_queue().is_some());
+        let text = if is_steered { "steered" } else { "NOT steered" };
+        Self::new("steering", is_steered, text.into())
+    }
+
+    /// The kernel carries a few datagrams, to learn and to check the neighbour. It may also carry
+    /// the `overflow` of floods that are meant to be too fast.
+    pub(super) fn fast_share(all: &[Stats], overflow: u64) -> Self {
         let sum = |of: fn(&Stats) -> u64| all.iter().map(of).sum::<u64>();
-        let fast = sum(|stats| stats.fast_received() + stats.fast_sent());
-        let kernel = sum(|stats| stats.kernel_received() + stats.kernel_sent());
-        let overflow = sum(|stats| stats.get(Counter::ReceivedQueueFull));
-        Self::share(fast, kernel - overflow, 0)
+        let mut check = Self::share(sum(fast), sum(through_kernel), overflow);
+        if overflow > 0 {
+            check.text += &format!(", {} of them in full floods", count(overflow));
+        }
+        check
     }
 
     /// For one socket, whose first datagrams count for more.
     pub(super) fn mostly_fast(stats: &Stats) -> Self {
-        let fast = stats.fast_received() + stats.fast_sent();
-        Self::share(fast, stats.kernel_received() + stats.kernel_sent(), START)
+        let excused = START + stats.get(Counter::SentForTracking);
+        Self::share(fast(stats), through_kernel(stats), excused)
     }
 
-    fn share(fast: u64, kernel: u64, slack: u64) -> Self {
+    fn share(fast: u64, kernel: u64, excused: u64) -> Self {
         let text = format!(
             "{} datagrams through AF_XDP, {} through the kernel",
             count(fast),
             count(kernel)
         );
-        Self::new("fast_share", fast > 0 && kernel <= slack + fast / 100, text)
+        Self::new(
+            "fast_share",
+            fast > 0 && kernel <= excused + fast / 100,
+            text,
+        )
     }
 
-    /// A direction that the host's rules may touch has had nothing on the fast path. If they touch
-    /// neither, the socket was fast.
+    /// A direction that the host's rules may touch has had nothing on the fast path, and little has
+    /// taken the kernel for any other reason.
     pub(super) fn verdict(has_rules: bool, path: &Path, stats: &Stats) -> Self {
         let is_filtered = |reason: fn(&InterfacePath) -> Option<&Reason>| {
-            let kinds = path.interfaces().iter().map(reason);
-            let mut kinds = kinds.map(|reason| reason.map(Reason::kind));
-            path.reason().is_some() && kinds.all(|kind| kind == Some(ReasonKind::Firewall))
+            let mut kinds = path
+                .interfaces()
+                .iter()
+                .map(|part| reason(part).map(Reason::kind));
+            kinds.any(|kind| kind == Some(ReasonKind::Firewall))
         };
-        let mut check = Self::mostly_fast(stats);
-        if path.reason().map(Reason::kind) == Some(ReasonKind::Firewall) {
-            check.passed = !(is_filtered(InterfacePath::receive_reason)
-                && stats.fast_received() > 0
-                || is_filtered(InterfacePath::send_reason) && stats.fast_sent() > 0);
+        let for_rules = [
+            Counter::ReceivedFirewall,
+            Counter::SentFirewall,
+            Counter::SentForTracking,
+        ];
+        let (mut excused, mut leaked) = (for_rules.map(|one| stats.get(one)).iter().sum(), 0);
+        if is_filtered(InterfacePath::receive_reason) {
+            excused += stats.get(Counter::ReceivedKernelOnly);
+            leaked += stats.fast_received();
         }
-        check.text = match has_rules {
-            true => format!("behind this host's rules, {path}; {}", check.text),
-            false => format!("this host has no rules; {}", check.text),
+        if is_filtered(InterfacePath::send_reason) {
+            excused += stats.get(Counter::SentKernelOnly);
+            leaked += stats.fast_sent();
+        }
+        let unexplained = through_kernel(stats).saturating_sub(excused);
+        let passed = leaked == 0 && unexplained <= START + fast(stats) / 100;
+        let counts = Self::mostly_fast(stats).text;
+        let text = match has_rules {
+            true => format!("behind this host's rules, {path}; {counts}"),
+            false => format!("this host has no rules; {counts}"),
         };
+        Self::new("firewall", passed, text)
+    }
+
+    /// Ours were answered if and only if kernel sockets' were, and all of them if theirs were.
+    pub(super) fn alike(ours: &Result<Outcome>, kernels: &Result<Outcome>) -> Self {
+        let is_answered = |outcome: &Result<Outcome>| {
+            (outcome.as_ref()).is_ok_and(|outcome| outcome.transactions + outcome.late > 0)
+        };
+        let (mut check, reference) = (Self::trial(ours), Self::trial(kernels));
+        check.passed =
+            is_answered(ours) == is_answered(kernels) && (check.passed || !reference.passed);
+        check.text += &format!("; with kernel sockets, {}", reference.text);
         check
     }
 
@@ -135,9 +182,9 @@ impl Check {
         ]
     }
 
-    pub(super) fn round_trips_or_failure(outcome: anyhow::Result<Outcome>, size: usize) -> Self {
+    pub(super) fn trial(outcome: &Result<Outcome>) -> Self {
         match outcome {
-            Ok(outcome) => Self::round_trips(&outcome, size),
+            Ok(outcome) => Self::round_trips(outcome, TRIAL_SIZE),
             Err(error) => Self::new("udp_rr", false, format!("{error:#}")),
         }
     }
@@ -195,6 +242,20 @@ mod tests {
 
     use super::*;
     use crate::flood::Seen;
+
+    #[test]
+    fn round_trips_must_fare_as_the_kernels_do() {
+        let outcome = |transactions| {
+            Ok(Outcome {
+                sent: 10,
+                transactions,
+                ..Outcome::default()
+            })
+        };
+        let passes = |ours, kernels| Check::alike(&outcome(ours), &outcome(kernels)).passed;
+        assert!(passes(10, 10) && passes(0, 0) && passes(3, 5));
+        assert!(!passes(10, 0) && !passes(0, 10) && !passes(9, 10));
+    }
 
     #[test]
     fn a_flood_fails_by_loss_silence_or_duplicates() {

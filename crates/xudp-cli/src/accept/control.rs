@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use crate::rr::{self, Served, Socket};
+use crate::threads;
+
 const PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_LINE: u64 = 4 << 20;
 const GREETING: &str = "xudp accept 2";
@@ -19,7 +22,7 @@ pub(super) struct Control<'a> {
 }
 
 /// Tries until it gets something, `patience` is over, or `stop` is raised.
-fn persist<T>(
+pub(super) fn persist<T>(
     patience: Duration,
     stop: &AtomicBool,
     mut attempt: impl FnMut() -> io::Result<T>,
@@ -38,6 +41,27 @@ fn persist<T>(
         }
         thread::sleep(PAUSE.saturating_sub(began.elapsed()));
     }
+}
+
+/// Answers requests on another thread for as long as `wait` takes.
+pub(super) fn answer_until<T>(
+    mut socket: impl Socket,
+    cpu: Option<usize>,
+    wait: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let answer = |over: &AtomicBool| {
+        let serve = || {
+            Ok(rr::serve(
+                &mut socket,
+                None,
+                PAUSE,
+                over,
+                &Served::default(),
+            )?)
+        };
+        threads::pinned(cpu, serve)
+    };
+    threads::alongside(answer, wait)
 }
 
 impl<'a> Control<'a> {
@@ -99,6 +123,7 @@ impl<'a> Control<'a> {
 
     /// Waits until the other host has come here too, and swaps a flag with it.
     pub fn meet(&mut self, flag: bool, patience: Duration) -> Result<bool> {
+        ensure!(!self.stop.load(Relaxed), "a signal came");
         self.send(&flag.into())?;
         let theirs = self.receive(patience)?.as_bool();
         theirs.context("the other end is not this version's `xudp accept`")

@@ -15,16 +15,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use xudp::{Builder, Firewall, Interface, Transport, UdpSocket};
+use xudp::{Builder, Counter, Firewall, Interface, Transport, UdpSocket};
 use xudp_host::{Host, Link};
 
 pub use checks::Check;
-use control::Control;
+use checks::TRIAL_SIZE;
+use control::{Control, answer_until};
 pub use preloaded::plain;
-use trials::{Trials, WAIT};
+use trials::Trials;
 
 use crate::flood::{Flow, Sink, Step, frame_overhead};
-use crate::rr::{self, Plan, Served};
+use crate::rr::{self, Plan};
 use crate::system::System;
 use crate::threads::{self, alongside};
 use crate::tune::Goal;
@@ -33,12 +34,11 @@ use crate::{console, doctor, json, link};
 /// Several, so that RSS can spread them.
 const FLOWS: usize = 4;
 const RR_SIZES: [usize; 2] = [1, 1400];
-const TRIAL_SIZE: usize = 64;
 
 /// What the driving host sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
-    /// The length of each of the nine runs.
+    /// The length of each of the ten runs.
     pub duration: Duration,
     /// The most requests or datagrams of each.
     pub count: u64,
@@ -56,6 +56,8 @@ pub struct Run<'a> {
     pub builder: Builder,
     /// The same settings as variables, for `xudp run`. `None` in a build without it.
     pub variables: Option<Vec<(&'static str, String)>>,
+    /// Whether those ask for steering.
+    pub steering: bool,
     /// Where the UDP_RR thread and the flood's sender run.
     pub cpu: Option<usize>,
     /// How long to wait for the other host, and for a reply.
@@ -101,7 +103,7 @@ fn line(passed: bool, check: &str, text: &str) -> String {
         "{}  {check:<11}  {text}",
         if passed { "pass" } else { "FAIL" }
     );
-    line.replace(char::is_control, "\u{fffd}")
+    console::printable(&line)
 }
 
 impl Run<'_> {
@@ -214,11 +216,11 @@ impl Run<'_> {
             stop: self.stop,
             patience,
             server: self.address,
-            local: end.ip,
+            local: (end.ip, &end.link.name),
             plan,
             expected: end.transport,
         };
-        part.add(trials.wildcard()?);
+        part.add(trials.wildcard(self.steering && self.address.is_ipv4())?);
         part.add(trials.firewall(end.has_rules)?);
         let other_lacks_it = trials.control.meet(self.variables.is_none(), patience)?;
         let Some(variables) = self.variables.as_ref().filter(|_| !other_lacks_it) else {
@@ -228,7 +230,7 @@ impl Run<'_> {
         if part.facts["path"]["fast"] == true {
             Interface::open(&end.link.name)?.release();
         }
-        part.add(trials.preloaded(&end.link.name, variables)?);
+        part.add(trials.preloaded(variables)?);
         Ok(())
     }
 
@@ -255,24 +257,21 @@ impl Run<'_> {
         let phase = phase.min(Duration::from_secs(1 << 30));
 
         // One after the other, so that the sink's threads do not read the requests' queue.
-        let answer = |over: &AtomicBool| {
-            threads::pinned(self.cpu, || {
-                Ok(rr::serve(
-                    &mut socket.try_clone()?,
-                    None,
-                    WAIT,
-                    over,
-                    &Served::default(),
-                )?)
-            })
+        answer_until(socket.try_clone()?, self.cpu, || {
+            control.expect("floods", phase)
+        })?;
+        let overflow = || sink.socket().stats().get(Counter::ReceivedQueueFull);
+        let before_full_floods = || {
+            control.expect("full floods", phase)?;
+            let paced = overflow();
+            control.send(&"go on".into())?;
+            control.expect("trials", phase).map(|()| paced)
         };
-        alongside(answer, || control.expect("floods", phase))?;
-        let count = |over: &AtomicBool| sink.run(&[], over, drop);
-        alongside(count, || control.expect("trials", phase))?;
+        let paced = alongside(|over| sink.run(&[], over, drop), before_full_floods)?;
 
         let stats = [socket.stats(), sink.socket().stats()];
         part.add(Check::path(&sink.socket().path(), end.transport));
-        part.add(Check::fast_share(&stats));
+        part.add(Check::fast_share(&stats, overflow() - paced));
         part.facts["path"] = json::path(&socket.path());
         part.facts["stats"] =
             json!({ "udp_rr": json::stats(&stats[0]), "flood": json::stats(&stats[1]) });
@@ -320,6 +319,10 @@ impl Run<'_> {
             .into_iter()
             .flat_map(|rate| sizes.map(|size| (rate, size)))
         {
+            if results.len() == sizes.len() {
+                control.send(&"full floods".into())?;
+                control.expect("go on", self.patience)?;
+            }
             let step = Step {
                 frame_size,
                 duration: load.duration,
@@ -338,12 +341,13 @@ impl Run<'_> {
         let path = flows[0].socket().path();
         stats.extend(flows.iter().map(|flow| flow.socket().stats()));
         part.add(Check::path(&path, end.transport));
-        part.add(Check::fast_share(&stats));
+        part.add(Check::fast_share(&stats, 0));
         part.facts["path"] = json::path(&path);
         drop(flows);
         control.send(&"trials".into())?;
         let plan = Some(plan(TRIAL_SIZE));
-        self.run_trials(&mut control, &end, plan, self.patience, part)?;
+        let patience = self.patience.saturating_add(2 * load.duration);
+        self.run_trials(&mut control, &end, plan, patience, part)?;
         control.send(&part.to_json())?;
         control.receive(self.patience)
     }

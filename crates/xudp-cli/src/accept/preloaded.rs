@@ -1,12 +1,14 @@
 //! A program that knows only the kernel's sockets, and its run under `xudp run`.
 //!
-//! The program is this command's hidden `plain` subcommand. It prints a line once it is bound. At the
-//! end of its input a server stops, and a client starts, and then prints its check.
+//! The program is this command's hidden `plain` subcommand. It prints a line once it is ready. At a
+//! line of input a server stops, and a client runs and prints its check. Both stop at the input's end.
 
-use std::io::{self, BufRead, BufReader, Read};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, UdpSocket};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,18 +17,17 @@ use serde_json::{Value, json};
 use xudp::Transport;
 
 use super::checks::Check;
+use super::control::{answer_until, persist};
 use crate::console;
-use crate::rr::{self, Plan, Served};
-use crate::threads::alongside;
+use crate::rr::{self, Plan, Socket};
 
-pub(super) enum Role {
-    Server,
-    Client(IpAddr, Plan),
-}
+const READY: &str = "ready";
+/// How long the program has to end by itself once it is not wanted.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// The program's one argument, as JSON.
 #[derive(Deserialize, Serialize)]
-struct Orders {
+pub(super) struct Orders {
     local: SocketAddr,
     client: Option<Requests>,
 }
@@ -40,58 +41,71 @@ struct Requests {
     timeout: Duration,
 }
 
+impl Orders {
+    pub fn server(local: SocketAddr) -> Self {
+        Self {
+            local,
+            client: None,
+        }
+    }
+
+    pub fn client(local: SocketAddr, server: SocketAddr, plan: &Plan) -> Self {
+        let client = Some(Requests {
+            server,
+            size: plan.request_size,
+            count: plan.count,
+            duration: plan.duration,
+            timeout: plan.timeout,
+        });
+        Self { local, client }
+    }
+}
+
 /// The program itself.
 pub fn plain(orders: &str, stop: &AtomicBool) -> Result<()> {
     let Orders { local, client } =
         serde_json::from_str(orders).context("only `xudp accept` runs this")?;
     let mut socket = UdpSocket::bind(local).with_context(|| format!("cannot bind {local}"))?;
-    console::print("bound")?;
-    let end_of_input = || Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?);
+    if let Some(requests) = &client {
+        socket.connect(requests.server)?;
+    }
+    // A socket becomes fast at its first use.
+    socket.set_wait(Duration::ZERO)?;
+    socket.receive(&mut [0], |_| ())?;
+    console::print(READY)?;
+    let gets_a_line = || Ok(io::stdin().read_line(&mut String::new())? > 0);
     let Some(requests) = client else {
-        let (wait, served) = (Duration::from_millis(50), Served::default());
-        let serve = |over: &AtomicBool| Ok(rr::serve(&mut socket, None, wait, over, &served)?);
-        return alongside(serve, end_of_input);
+        return answer_until(socket, None, gets_a_line).map(drop);
     };
-    end_of_input()?;
-    socket.connect(requests.server)?;
+    if !gets_a_line()? {
+        return Ok(());
+    }
     let plan = Plan {
         count: requests.count,
         timeout: requests.timeout,
         ..Plan::echo(requests.size, requests.duration)
     };
     let outcome = rr::run(&mut socket, &plan, stop, &AtomicU64::new(0));
-    console::print(json!(Check::round_trips_or_failure(outcome, requests.size)))
+    console::print(json!(Check::trial(&outcome)))
 }
 
 /// `xudp run` with the program.
-pub(super) struct Preloaded {
+pub(super) struct Preloaded<'a> {
     child: Child,
-    output: BufReader<ChildStdout>,
+    lines: Receiver<String>,
+    patience: Duration,
+    stop: &'a AtomicBool,
 }
 
-impl Preloaded {
-    /// Returns once the program is bound.
+impl<'a> Preloaded<'a> {
+    /// Returns once the program is ready.
     pub fn start(
         interface: &str,
         variables: &[(&str, String)],
-        server: SocketAddr,
-        role: Role,
+        orders: &Orders,
+        patience: Duration,
+        stop: &'a AtomicBool,
     ) -> Result<Self> {
-        let mut orders = Orders {
-            local: server,
-            client: None,
-        };
-        if let Role::Client(ip, plan) = role {
-            orders.local.set_ip(ip);
-            orders.local.set_port(0);
-            orders.client = Some(Requests {
-                server,
-                size: plan.request_size,
-                count: plan.count,
-                duration: plan.duration,
-                timeout: plan.timeout,
-            });
-        }
         let xudp = std::env::current_exe().context("cannot find this command's file")?;
         let mut child = Command::new(&xudp)
             .args(["run", "--quiet", "--summary", "/dev/stdout"])
@@ -103,18 +117,39 @@ impl Preloaded {
             .stdout(Stdio::piped())
             .spawn()
             .context("cannot start `xudp run`")?;
-        let output = BufReader::new(child.stdout.take().expect("it is piped"));
-        let (mut this, mut line) = (Self { child, output }, String::new());
-        this.output.read_line(&mut line)?;
-        ensure!(line == "bound\n", "`xudp run` failed; see what it printed");
+        let output = BufReader::new(child.stdout.take().expect("it is piped")).lines();
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            output
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
+        let this = Self {
+            child,
+            lines,
+            patience,
+            stop,
+        };
+        let is_ready = this.next_line()?.is_some_and(|line| line == READY);
+        ensure!(is_ready, "`xudp run` failed; see what it printed");
         Ok(this)
     }
 
+    /// `None` at the end of its output.
+    fn next_line(&self) -> Result<Option<String>> {
+        let line = persist(self.patience, self.stop, || match self.lines.try_recv() {
+            Err(TryRecvError::Empty) => Err(io::ErrorKind::WouldBlock.into()),
+            line => Ok(line.ok()),
+        });
+        line.context("waiting for the program under `xudp run`")
+    }
+
     /// Stops a server, or lets a client run.
-    pub fn finish(&mut self, expected: Transport) -> Result<Check> {
-        drop(self.child.stdin.take());
-        let mut text = String::new();
-        self.output.read_to_string(&mut text)?;
+    pub fn finish(mut self, expected: Transport) -> Result<Check> {
+        let input = self.child.stdin.as_mut().expect("it is piped");
+        writeln!(input).context("the program under `xudp run` has ended early")?;
+        let lines = std::iter::from_fn(|| self.next_line().transpose());
+        let text = lines.collect::<Result<String>>()?;
         let status = self.child.wait()?;
         ensure!(status.success(), "`xudp run` failed ({status})");
         let printed = serde_json::Deserializer::from_str(&text).into_iter::<Value>();
@@ -129,9 +164,16 @@ impl Preloaded {
     }
 }
 
-impl Drop for Preloaded {
-    /// It ends by itself: a server at once, and a client after its run at the latest.
+impl Drop for Preloaded<'_> {
+    /// Killed, `xudp run` leaves its folder behind, so that comes last.
     fn drop(&mut self) {
+        drop(self.child.stdin.take());
+        let _ = persist(GRACE, &AtomicBool::new(false), || {
+            self.child
+                .try_wait()?
+                .ok_or(io::ErrorKind::WouldBlock.into())
+        });
+        let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }

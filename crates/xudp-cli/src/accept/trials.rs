@@ -6,17 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use anyhow::Result;
-use xudp::{Builder, Firewall, Mode, Path, ReasonKind, Stats, Transport};
+use xudp::operator::{self, Choice};
+use xudp::{Builder, Firewall, Mode, Path, Stats, Transport};
 
 use super::checks::Check;
-use super::control::Control;
-use super::preloaded::{Preloaded, Role};
-use crate::link::wildcard_for;
-use crate::rr::{self, Plan, Served, Wildcard};
-use crate::threads::{self, alongside};
-
-/// How soon an idle server notices that its turn is over.
-pub(super) const WAIT: Duration = Duration::from_millis(50);
+use super::control::{Control, answer_until};
+use super::preloaded::{Orders, Preloaded};
+use crate::link::{self, wildcard_for};
+use crate::rr::{self, Outcome, Plan, Wildcard};
+use crate::threads;
 
 /// Both hosts go through the same calls.
 pub(super) struct Trials<'a, 'b> {
@@ -28,8 +26,8 @@ pub(super) struct Trials<'a, 'b> {
     pub patience: Duration,
     /// The listening host's address.
     pub server: SocketAddr,
-    /// This host's.
-    pub local: IpAddr,
+    /// This host's address, and its interface.
+    pub local: (IpAddr, &'a str),
     /// What to send, on the driving host.
     pub plan: Option<Plan>,
     pub expected: Transport,
@@ -39,95 +37,86 @@ struct Exchange {
     path: Path,
     stats: Stats,
     /// On the driving host.
-    round_trips: Option<Check>,
-    /// Whether a rule on either host may do anything to the datagrams.
-    is_filtered: bool,
+    outcome: Option<Result<Outcome>>,
 }
 
 impl Trials<'_, '_> {
-    pub fn wildcard(&mut self) -> Result<Check> {
-        let exchange = self.exchange(self.builder.clone(), wildcard_for(self.server))?;
-        let parts = [
-            Check::path(&exchange.path, self.expected),
-            Check::mostly_fast(&exchange.stats),
-        ];
-        let parts = exchange.round_trips.into_iter().chain(parts);
+    /// With `steered`, its port must have a queue of its own.
+    pub fn wildcard(&mut self, steered: bool) -> Result<Check> {
+        let mut builder = self.builder.clone().mode(self.mode()?);
+        // The host's other NICs are not under test.
+        if !matches!(operator::choice(&builder)?, Choice::Named(_)) {
+            builder = builder.interface(self.local.1);
+        }
+        let exchange = self.exchange(&builder, wildcard_for(self.server))?;
+        let mut parts = Vec::from_iter(exchange.outcome.as_ref().map(Check::trial));
+        parts.push(Check::path(&exchange.path, self.expected));
+        parts.extend(steered.then(|| Check::steering(&exchange.path)));
+        parts.push(Check::mostly_fast(&exchange.stats));
         Ok(Check::all("wildcard", parts))
     }
 
-    /// It respects the rules even if the other runs bypass them.
+    /// Kernel sockets show what the rules do. xudp's respect them even if the other runs do not.
     pub fn firewall(&mut self, has_rules: bool) -> Result<Check> {
         let builder = self.builder.clone().firewall(Firewall::Respect);
-        let mut exchange = self.exchange(builder, self.local)?;
-        if let Some(round_trips) = &mut exchange.round_trips {
-            round_trips.passed |= exchange.is_filtered;
-        }
-        let verdict = Check::verdict(has_rules, &exchange.path, &exchange.stats);
-        let parts = [verdict].into_iter().chain(exchange.round_trips);
-        Ok(Check::all("firewall", parts))
+        let kernels = self.exchange(&builder.clone().mode(Mode::Kernel), self.local.0)?;
+        let ours = self.exchange(&builder.mode(self.mode()?), self.local.0)?;
+        let verdict = Check::verdict(has_rules, &ours.path, &ours.stats);
+        let outcomes = ours.outcome.zip(kernels.outcome);
+        let alike = outcomes.map(|(ours, kernels)| Check::alike(&ours, &kernels));
+        Ok(Check::all("firewall", [verdict].into_iter().chain(alike)))
     }
 
-    /// This process must have closed `interface`. `variables` are the settings of xudp's sockets.
-    pub fn preloaded(&mut self, interface: &str, variables: &[(&str, String)]) -> Result<Check> {
-        let role = match self.plan {
-            Some(plan) => Role::Client(self.local, plan),
-            None => Role::Server,
+    /// This process must have closed the interface. `variables` are the settings of xudp's sockets.
+    pub fn preloaded(&mut self, variables: &[(&str, String)]) -> Result<Check> {
+        let orders = match self.plan {
+            Some(plan) => Orders::client(self.scoped(self.local.0, 0), self.server, &plan),
+            None => Orders::server(self.server),
         };
-        let mut program = Preloaded::start(interface, variables, self.server, role)?;
-        // Its attach may have dropped the link, which is back once this has crossed it.
-        self.control.meet(true, self.patience)?;
+        let mut variables = variables.to_vec();
+        variables.push(("XUDP_MODE", self.mode()?.to_string()));
+        let program = Preloaded::start(self.local.1, &variables, &orders, self.patience, self.stop);
+        // Either attach may drop the link. Only the second meeting is sure to cross it afterwards.
+        for _ in 0..2 {
+            self.control.meet(true, self.patience)?;
+        }
         if self.plan.is_none() {
             self.control.expect("done", self.patience)?;
         }
-        let check = program.finish(self.expected);
+        let check = program.and_then(|program| program.finish(self.expected));
         if self.plan.is_some() {
             self.control.send(&"done".into())?;
         }
-        check
+        Ok(check.unwrap_or_else(|error| Check::new("run", false, format!("{error:#}"))))
     }
 
-    fn exchange(&mut self, mut builder: Builder, ip: IpAddr) -> Result<Exchange> {
-        // The checks say more than a failed bind would.
-        if xudp::operator::mode(&builder)? != Mode::Kernel {
-            builder = builder.mode(Mode::Auto);
-        }
+    /// None that insists: the checks say more than a failed bind would.
+    fn mode(&self) -> Result<Mode> {
+        Ok(match operator::mode(self.builder)? {
+            Mode::Kernel => Mode::Kernel,
+            _ => Mode::Auto,
+        })
+    }
+
+    fn exchange(&mut self, builder: &Builder, ip: IpAddr) -> Result<Exchange> {
         let mut socket = match self.plan {
-            Some(_) => crate::link::connect(&builder, self.scoped(ip, 0), self.server)?,
+            Some(_) => link::connect(builder, self.scoped(ip, 0), self.server)?,
             None => builder.bind(self.scoped(ip, self.server.port()))?,
         };
-        let kind = socket.path().reason().map(xudp::Reason::kind);
-        let is_filtered = kind == Some(ReasonKind::Firewall);
-        let is_filtered = self.control.meet(is_filtered, self.patience)? || is_filtered;
-        let round_trips = match &self.plan {
-            Some(plan) => {
-                let run = || rr::run(&mut socket, plan, self.stop, &AtomicU64::new(0));
-                let outcome = threads::pinned(self.cpu, run);
-                self.control.send(&"done".into())?;
-                Some(Check::round_trips_or_failure(outcome, plan.request_size))
-            }
-            None => {
-                let (mut server, cpu) = (Wildcard(socket.try_clone()?), self.cpu);
-                let answer = |over: &AtomicBool| {
-                    let serve = || {
-                        Ok(rr::serve(
-                            &mut server,
-                            None,
-                            WAIT,
-                            over,
-                            &Served::default(),
-                        )?)
-                    };
-                    threads::pinned(cpu, serve)
-                };
-                alongside(answer, || self.control.expect("done", self.patience))?;
-                None
-            }
-        };
+        self.control.meet(true, self.patience)?;
+        let mut outcome = None;
+        if let Some(plan) = &self.plan {
+            let run = || rr::run(&mut socket, plan, self.stop, &AtomicU64::new(0));
+            outcome = Some(threads::pinned(self.cpu, run));
+            self.control.send(&"done".into())?;
+        } else {
+            let done = || self.control.expect("done", self.patience);
+            answer_until(Wildcard(socket.try_clone()?), self.cpu, done)?;
+        }
         Ok(Exchange {
             path: socket.path(),
             stats: socket.stats(),
-            round_trips,
-            is_filtered,
+            outcome,
         })
     }
 

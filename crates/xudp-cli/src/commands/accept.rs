@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "xudp-accept.json")]
     report: PathBuf,
 
-    /// How long each of the nine runs sends
+    /// How long each of the ten runs sends
     #[arg(long, short = 'l', value_name = "SECONDS", value_parser = flags::seconds, default_value = "5")]
     duration: Duration,
 
@@ -103,6 +103,7 @@ impl Args {
             address: self.address,
             builder: self.socket.builder(),
             variables: CAN_PRELOAD.then(|| self.socket.variables()),
+            steering: self.socket.steering == Some(true),
             cpu: self.cpu,
             patience: self.timeout,
             stop,

@@ -43,7 +43,7 @@ pub struct SocketFlags {
 
     /// on or off: a receive queue for the port alone [default: $XUDP_STEERING, or off]
     #[arg(long, value_name = "SWITCH", value_parser = switch)]
-    steering: Option<bool>,
+    pub steering: Option<bool>,
 }
 
 impl SocketFlags {

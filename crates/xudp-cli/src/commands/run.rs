@@ -119,7 +119,8 @@ impl Args {
 
         let folder = Folder::create(LIBRARY, self.user.as_ref())?;
         variables.push(("LD_PRELOAD", folder.preload()));
-        if !self.quiet || self.summary.is_some() {
+        let wants_summary = !self.quiet || self.summary.is_some();
+        if wants_summary {
             variables.push(("XUDP_RUN_REPORT", folder.create_report()?.into()));
         }
         #[cfg(feature = "timing")]
@@ -138,14 +139,15 @@ impl Args {
         let ending = run::supervise(&program, &self.command, &variables, self.user.as_ref())?;
         // The program has run, so from here on its exit code stands.
         let mut remarks = Vec::new();
-        if !self.quiet {
-            remarks.push(Summary::read(&folder.report()).map(|summary| summary.to_string()));
-        }
-        if let Some(file) = &self.summary {
-            let saved = Summary::read(&folder.report()).and_then(|summary| {
-                files::write_file(file, format!("{:#}\n", summary.to_json()).as_bytes())
-            });
-            remarks.extend(saved.err().map(Err));
+        match wants_summary.then(|| Summary::read(&folder.report())) {
+            Some(Ok(summary)) => {
+                remarks.extend((!self.quiet).then(|| Ok(summary.to_string())));
+                let json = format!("{:#}\n", summary.to_json());
+                let save = |file: &PathBuf| files::write_file(file, json.as_bytes()).err();
+                remarks.extend(self.summary.as_ref().and_then(save).map(Err));
+            }
+            Some(Err(error)) => remarks.push(Err(error)),
+            None => {}
         }
         #[cfg(feature = "timing")]
         remarks.extend(

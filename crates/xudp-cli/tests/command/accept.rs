@@ -14,6 +14,8 @@ const FEW: &str = "-n 40 -l 600";
 fn accept(end: &End, scratch: &Scratch, arguments: &str) -> (i32, Value) {
     let file = scratch.0.join(&end.interface);
     let mut command = xudp_in(end, &format!("accept 192.0.2.1:9000 {arguments} --report"));
+    // A busy machine must not cost the fast path a datagram.
+    command.env("XUDP_TEST_ENDLESS_LEASE", "1");
     let output = command.arg(&file).output().unwrap();
     let report = fs::read(file).unwrap_or_else(|_| panic!("{output:?}"));
     (
@@ -85,8 +87,11 @@ fn a_sound_pair_is_accepted() {
         }
         assert!(passed(&report, host, "firewall").contains("has no rules"));
     }
-    assert_bypassed_the_kernel(&pair.a);
-    assert_bypassed_the_kernel(&pair.b);
+    // Only those that the firewall's check compares with.
+    for end in [&pair.a, &pair.b] {
+        let counters = end.udp_counters().unwrap();
+        assert_eq!((counters.in_datagrams, counters.out_datagrams), (40, 40));
+    }
 }
 
 #[test]
@@ -117,7 +122,25 @@ fn a_rule_is_obeyed_in_its_check_though_the_rest_bypass_it() {
     assert_eq!(code, 0, "{report:#}");
     assert!(passed(&report, "listener", "firewall").contains("chain input"));
     let rules = pair.a.tool("nft", "list ruleset").unwrap();
-    assert!(rules.contains("counter packets 40 "), "{rules}");
+    // Those of the kernel's sockets, and those of xudp's.
+    assert!(rules.contains("counter packets 80 "), "{rules}");
+}
+
+#[test]
+fn a_banned_peer_gets_no_reply_and_a_veth_no_steering() {
+    require_privileges!();
+    let pair = Pair::builder().veth().build().unwrap();
+    guard(
+        &pair.a,
+        "meta l4proto udp ip saddr 192.0.2.2 drop ; udp dport 9000 accept",
+    );
+    let flags = ["--firewall bypass --steering on", "-n 2 -l 1"];
+    let (code, report) = run(&pair, &Scratch::new("banned"), flags);
+    assert!(passed(&report, "listener", "firewall").contains(" 0 datagrams through AF_XDP"));
+    assert!(passed(&report, "client", "firewall").contains("kernel sockets, 64 B: 0 round trips"));
+    assert_eq!(code, 4);
+    assert!(failures(&report).contains(&"listener wildcard".into()));
+    assert!(report.to_string().contains("NOT steered"));
 }
 
 #[test]
