@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use xudp_testbed::bpf::{self, Conduct, FORBIDDEN, Place, sys};
 use xudp_testbed::{Cgroup, End, PATIENCE};
 
+use crate::receive;
+
 /// Every mechanism drops this between a host and the stranger. Some go by its length.
 pub const BANNED: &[u8] = &[0xba; FORBIDDEN as usize];
 /// The longest payload that none drops.
@@ -26,7 +28,7 @@ pub enum Mechanism {
     Cgroup,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
     In,
     Out,
@@ -50,7 +52,7 @@ impl Stranger {
     /// Waits for so many datagrams.
     pub fn hears(&self, count: usize) -> Result<()> {
         (0..count).try_for_each(|_| {
-            let heard = self.socket.recv(&mut []);
+            let heard = receive(&self.socket, &mut []);
             heard.map(drop).context("the stranger misses a datagram")
         })
     }

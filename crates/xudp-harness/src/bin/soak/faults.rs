@@ -23,7 +23,7 @@ pub enum Fault {
     /// Rules that touch every datagram and drop none.
     Firewall,
     /// A policy that drops a stranger's datagrams, also on the preloaded program's host.
-    Ban(Mechanism),
+    Ban(Mechanism, Direction),
     /// A second process connects a kernel socket on a station's port.
     SharedPort,
     /// They are forgotten just before the round: the kernel drops, uncounted, a datagram whose
@@ -53,27 +53,34 @@ pub struct Stage<'a> {
 }
 
 impl Fault {
-    pub const ALL: [Self; 19] = [
-        Self::None,
-        Self::Stall,
-        Self::Churn,
-        Self::Firewall,
-        Self::Ban(Mechanism::Rule),
-        Self::Ban(Mechanism::List),
-        Self::Ban(Mechanism::TcFilter),
-        Self::Ban(Mechanism::Cgroup),
-        Self::SharedPort,
-        Self::Neighbours,
-        Self::Routes,
-        Self::Steering,
-        Self::Fork,
-        Self::Reopen,
-        Self::Takeover,
-        Self::LinkDown,
-        Self::Address,
-        Self::Mtu,
-        Self::Failover,
-    ];
+    pub fn all() -> Vec<Self> {
+        let mut all = vec![
+            Self::None,
+            Self::Stall,
+            Self::Churn,
+            Self::Firewall,
+            Self::SharedPort,
+            Self::Neighbours,
+            Self::Routes,
+            Self::Steering,
+            Self::Fork,
+            Self::Reopen,
+            Self::Takeover,
+            Self::LinkDown,
+            Self::Address,
+            Self::Mtu,
+            Self::Failover,
+        ];
+        for mechanism in [
+            Mechanism::Rule,
+            Mechanism::List,
+            Mechanism::TcFilter,
+            Mechanism::Cgroup,
+        ] {
+            all.extend([Direction::In, Direction::Out].map(|way| Self::Ban(mechanism, way)));
+        }
+        all
+    }
 
     pub fn suits(self, kind: Kind) -> bool {
         match self {
@@ -119,8 +126,7 @@ impl Fault {
                     chain out { type filter hook output priority 0 ; meta mark set 0 ; } ; }";
                 return for_a_while("nft", begin, "delete table inet soak");
             }
-            Self::Ban(mechanism) => {
-                let direction = *dice.pick(&[Direction::In, Direction::Out]);
+            Self::Ban(mechanism, direction) => {
                 thread::scope(|scope| {
                     let there = || mechanism.play(direction, preloaded, &preloaded.stranger);
                     let there = scope.spawn(there);

@@ -90,7 +90,7 @@ impl Link {
         let stalled = (fault == Fault::Stall).then(|| dice.pick(&host.stations));
         traffic.may_fail = fault.disturbs_link();
         traffic.longest = match fault {
-            Fault::Ban(_) => LONGEST_ALLOWED,
+            Fault::Ban(..) => LONGEST_ALLOWED,
             _ => LONGEST,
         };
         stalled.inspect(|station| station.stall(true));
@@ -125,15 +125,13 @@ impl Link {
             let cured = player.join().expect("the fault panicked")?;
             stalled.inspect(|station| station.stall(false));
             await_fast_path(traffic, [host, other]).with_context(|| self.describe())?;
-            if matches!(fault, Fault::LinkDown | Fault::Failover) {
-                let recoveries = totals.recoveries.entry(fault).or_default();
-                recoveries.push(cured.elapsed());
-            }
+            (totals.recoveries).extend((fault == Fault::LinkDown).then(|| cured.elapsed()));
             match fault.disturbs_link() {
                 true => await_every_station(traffic, [host, other]),
                 false => Ok(()),
             }
         })?;
+        preloaded.await_fast_path(&mut totals.echoed)?;
         self.settle(fault.disturbs_link(), device_drops, totals)
     }
 

@@ -16,6 +16,8 @@ mod totals;
 mod traffic;
 mod wiring;
 
+use std::io;
+use std::net::UdpSocket;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
@@ -64,7 +66,7 @@ fn soak(length: Duration, seed: u64, stop: &AtomicBool) -> Result<()> {
     let (mut traffic, mut totals) = (Traffic::new(!seed), Totals::default());
     let (start, mut dice) = (Instant::now(), Dice::new(seed));
     let (mut deck, mut ours, mut theirs) = (Vec::new(), Vec::new(), Vec::new());
-    let mut faults = Fault::ALL.to_vec();
+    let mut faults = Fault::all();
     faults.retain(|fault| kinds.iter().any(|&kind| fault.suits(kind)));
     for round in 1.. {
         ensure!(!stop.load(Relaxed), "before round {round}");
@@ -152,4 +154,14 @@ fn patiently(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()
         sleep(Duration::from_millis(5));
     }
     Ok(())
+}
+
+/// A socket with a timeout is interrupted even by a child's end, if another thread blocks that signal.
+fn receive(socket: &UdpSocket, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match socket.recv(buffer) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
+    }
 }

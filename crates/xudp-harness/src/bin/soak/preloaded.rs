@@ -10,6 +10,7 @@ use xudp_testbed::{Cgroup, End, PATIENCE, Pair};
 use crate::bans::{self, BANNED, Direction, LONGEST_ALLOWED, Stranger, Subject};
 use crate::guests::{Guest, Role};
 use crate::station::payload;
+use crate::{patiently, receive};
 
 pub struct Preloaded {
     server: Guest,
@@ -54,7 +55,7 @@ impl Preloaded {
         }
         serials.try_for_each(|serial| {
             let mut reply = [0; 2048];
-            let len = self.client.recv(&mut reply);
+            let len = receive(&self.client, &mut reply);
             let len = len.with_context(|| format!("the preloaded program has lost {serial}"))?;
             ensure!(
                 reply[..len] == request(serial),
@@ -65,11 +66,20 @@ impl Preloaded {
         })
     }
 
+    /// Echoes until a datagram has bypassed the kernel both ways. `echoed` counts them.
+    pub fn await_fast_path(&self, echoed: &mut u64) -> Result<()> {
+        patiently("the preloaded program is fast", || {
+            let before = self.pair.a.udp_counters()?;
+            *echoed += 1;
+            self.exchange(*echoed - 1..*echoed)?;
+            Ok(self.pair.a.udp_counters()? == before)
+        })
+    }
+
     pub fn usage(&self) -> Result<Usage> {
         Ok(Usage::of(self.server.id)?)
     }
 
-    /// Ends the server, of whose `echoed` datagrams most must have bypassed the kernel.
     pub fn finish(self, echoed: u64) -> Result<()> {
         self.server.end()?;
         let counters = self.pair.a.udp_counters()?;
@@ -77,7 +87,6 @@ impl Preloaded {
         println!(
             "the preloaded program echoed {echoed}; the kernel carried {by_kernel} either way"
         );
-        ensure!(by_kernel < echoed, "too few of those took the fast path");
         Ok(())
     }
 }

@@ -122,7 +122,8 @@ impl Shared {
             }
             match receive() {
                 Err(error)
-                    if error.kind() != ErrorKind::WouldBlock && !self.ending.load(Relaxed) =>
+                    if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+                        && !self.ending.load(Relaxed) =>
                 {
                     self.account().fault = Some(format!("a receive failed: {error}"));
                     return;

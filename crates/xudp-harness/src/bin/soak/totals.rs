@@ -26,8 +26,8 @@ pub struct Totals {
     /// Received fast on a wildcard address.
     fast_on_wildcards: u64,
     pub faults: BTreeMap<Fault, u32>,
-    /// From the fault's end to a datagram each way on the fast path.
-    pub recoveries: BTreeMap<Fault, Vec<Duration>>,
+    /// From the command that brings the link up to a datagram each way on the fast path.
+    pub recoveries: Vec<Duration>,
 }
 
 impl Totals {
@@ -81,11 +81,11 @@ impl Totals {
         println!(
             "{ordered} checked for their order; {fast_on_wildcards} received fast on wildcard addresses"
         );
-        for (fault, times) in &mut self.recoveries {
-            times.sort();
-            let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);
+        self.recoveries.sort();
+        if let [.., worst] = self.recoveries[..] {
+            let median = self.recoveries[self.recoveries.len() / 2];
             println!(
-                "back on the fast path after {fault:?}: median {median:.2?}, worst {worst:.2?}"
+                "back on the fast path after `ip link set up`: median {median:.2?}, worst {worst:.2?}"
             );
         }
         ensure!(
