@@ -11,10 +11,11 @@ use crate::{cargo, packages};
 
 /// The packages whose tests reach the unsafe code. The preloaded library's cannot be among them: it
 /// has an allocator of its own, and its programs have no sanitiser.
-const SANITISED: [&str; 6] = [
+const SANITISED: [&str; 7] = [
     "xudp",
     "xudp-host",
     "xudp-progs",
+    "xudp-timing",
     "xudp-umem",
     "xudp-wire",
     "xudp-workspace",

@@ -21,6 +21,7 @@ fn main() -> Result<()> {
     // No program can rely on these: unstable modules and traits, and traits that a type lacks.
     let unstable = [
         "xudp::internals",
+        "xudp::interpose",
         "xudp::operator",
         "::Freeze ",
         "::UnsafeUnpin ",

@@ -98,7 +98,7 @@ impl Builder {
         self
     }
 
-    /// Sets what to do about netfilter rules and IPsec policies.
+    /// Sets what to do about the host's rules, filters and other policy on packets.
     pub fn firewall(mut self, firewall: Firewall) -> Self {
         self.firewall = Some(firewall);
         self

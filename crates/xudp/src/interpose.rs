@@ -2,7 +2,8 @@
 //!
 //! The caller gives an [`Adopter`] a duplicate of a descriptor that
 //! it goes on using: for options, and to wait for the twin beside descriptors of its own. The
-//! functions here cover what that descriptor cannot see. Other programs have no use for them.
+//! functions here cover what that descriptor cannot see. Other programs have no use for them,
+//! and they may change in any release.
 
 use std::io::{self, IoSliceMut};
 use std::net::{self, IpAddr};

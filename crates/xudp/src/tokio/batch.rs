@@ -70,9 +70,8 @@ impl UdpSocket {
 
 /// Zero copy. See [`Datagram`].
 impl UdpSocket {
-    /// Receives one datagram. It fails like
-    /// [`xudp::UdpSocket::recv_datagram`](crate::UdpSocket::recv_datagram) while the application
-    /// holds too many.
+    /// Receives one datagram, like
+    /// [`xudp::UdpSocket::recv_datagram`](crate::UdpSocket::recv_datagram).
     pub async fn recv_datagram(&self) -> io::Result<Datagram> {
         let call = || self.socket.recv_datagram();
         self.registration.async_io(Receive, call).await

@@ -40,11 +40,12 @@ macro_rules! words {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// The best that works. If that is the kernel, one warning is logged.
+    /// The best that works. If traffic takes the kernel, one warning is logged.
     #[default]
     Auto,
-    /// AF_XDP on every interface of the socket, or an error. Local and fragmented datagrams still
-    /// take the kernel.
+    /// AF_XDP on every interface of the socket, or an error from the bind. Of a wildcard's unnamed
+    /// interfaces, one is enough. A shared port or a missing carrier is no error, and local and
+    /// fragmented datagrams still take the kernel.
     Required,
     /// Like `Required`, and the driver must do zero-copy.
     ZeroCopy,
@@ -73,14 +74,15 @@ pub enum Wait {
 }
 words!(Wait, "way to wait", "adaptive" => Adaptive, "spin" => Spin, "sleep" => Sleep);
 
-/// What to do about netfilter rules and IPsec policies, which AF_XDP skips.
+/// What to do about the host's policy, which AF_XDP skips: netfilter rules, IPsec, tc filters, cgroup
+/// programs and the like.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Firewall {
-    /// Stay on the kernel while the namespace has any.
+    /// Leave to the kernel what the policy may touch.
     #[default]
     Respect,
-    /// Take the fast path regardless: its datagrams are not filtered, translated or encrypted.
+    /// Take the fast path regardless: its datagrams are not filtered, shaped, translated or encrypted.
     Bypass,
 }
 words!(Firewall, "firewall policy", "respect" => Respect, "bypass" => Bypass);
