@@ -23,7 +23,7 @@ use crate::{Path, Reason, ReasonKind};
 /// How long after a look at the host the fast path may go on without another. A rule that comes
 /// while the process is stopped acts within this time, and a control thread that is kept waiting
 /// for longer costs speed.
-const LEASE: Duration = Duration::from_millis(750);
+pub(super) const LEASE: Duration = Duration::from_millis(750);
 /// The sockets whose readers wait through one grace period together.
 const RESUMED_AT_ONCE: usize = 256;
 

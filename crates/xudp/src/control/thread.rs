@@ -21,9 +21,8 @@ use crate::{Reason, ReasonKind};
 const TICK: Duration = Duration::from_millis(40);
 /// How often it asks for what must act within a second: BPF programs, legacy tables, sysctls and route
 /// exceptions. That takes some 200 µs, which a spinning thread on the same CPU feels in its tail.
-const RECHECK: Duration = Duration::from_millis(400);
-/// The same while a link is up and has no carrier. The kernel may hold its event back for a second.
-const RECHECK_WITHOUT_CARRIER: Duration = Duration::from_millis(200);
+/// It also finds a carrier, whose event the kernel may hold back for a second.
+const RECHECK: Duration = Duration::from_millis(200);
 /// How long a redirected frame may take to reach its ring before it counts as lost. It takes
 /// microseconds, but a hypervisor may stop a CPU in between.
 const TICKS_PER_AUDIT: u64 = 10;
@@ -35,7 +34,8 @@ const TICKS_PER_SAMPLE: u64 = 20;
 pub(crate) struct ControlThread {
     peer: Peer,
     next_tick: Instant,
-    rechecked: Instant,
+    /// When the last recheck that succeeded began.
+    rechecked: u64,
     ticks: u64,
     warnings_due: u64,
     route_errors: RouteErrors,
@@ -49,7 +49,7 @@ impl ControlThread {
         Self {
             peer: Peer::current_thread(),
             next_tick: Instant::now() + TICK,
-            rechecked: Instant::now(),
+            rechecked: 0,
             ticks: 0,
             warnings_due: 0,
             route_errors: RouteErrors::default(),
@@ -80,22 +80,14 @@ impl ControlThread {
         self.ticks += 1;
         let (now, interfaces) = (monotonic_nanos(), namespace.interfaces());
         let (routing, snapshot) = (&namespace.routing, namespace.routing.host.snapshot());
-        let mut links = interfaces
-            .iter()
-            .filter_map(|interface| snapshot.link(interface.index));
-        let period = match links.any(|link| link.up && !(link.carrier && link.running)) {
-            true => RECHECK_WITHOUT_CARRIER,
-            false => RECHECK,
-        };
         if self
             .route_errors
             .call_for_recheck(&interfaces, &routing.host)
-            | (self.rechecked.elapsed() >= period)
+            | (now >= self.rechecked + RECHECK.as_nanos() as u64)
         {
             firewall::follow_mtu_reports(routing, &interfaces);
-            let start = Instant::now();
             match routing.host.recheck() {
-                Ok(_) => self.rechecked = start,
+                Ok(_) => self.rechecked = now,
                 Err(error) => log::debug!("cannot recheck the network's state for now: {error}"),
             }
             namespace.find_prepared();
@@ -103,8 +95,8 @@ impl ControlThread {
         firewall::renew_entry_leases(routing);
         look_around(namespace);
         sharing::check(namespace, None);
-        if namespace.refresh() && self.rechecked.elapsed() < 2 * RECHECK {
-            namespace.renew_lease(now);
+        if namespace.refresh() {
+            namespace.renew_lease(lease_start(now, self.rechecked));
         }
         namespace.resume_diverted();
         interfaces
@@ -124,6 +116,12 @@ impl ControlThread {
             warn_of_fallbacks(namespace);
         }
     }
+}
+
+/// Events were followed `now`, and the rest only at `rechecked`. If this thread never runs again, the
+/// lease must still end within a second of that.
+fn lease_start(now: u64, rechecked: u64) -> u64 {
+    now.min(rechecked + RECHECK.as_nanos() as u64)
 }
 
 fn warn_of_fallbacks(namespace: &Namespace) {
@@ -186,4 +184,14 @@ pub(crate) fn catch_up(namespace: &Namespace, shared_port: Option<u16>) {
         sharing::check(namespace, shared_port);
     }
     namespace.resume_diverted();
+}
+
+#[test]
+fn no_lease_outlasts_a_silent_change_by_a_second() {
+    let rechecked = 5_000_000_000;
+    for millis in [0, 40, 199, 390, 790, 60_000] {
+        let start = lease_start(rechecked + millis * 1_000_000, rechecked);
+        let end = Duration::from_nanos(start - rechecked) + super::namespace::LEASE;
+        assert!(end <= Duration::from_millis(950), "{millis}: {end:?}");
+    }
 }
