@@ -7,7 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libc::{
     NETLINK_ROUTE, RTM_DELNEIGH, RTM_DELROUTE, RTM_DELRULE, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE,
@@ -50,6 +50,8 @@ const RTM_DELCHAIN: u16 = 101;
 /// Tables with too many routes are counted again after this many times as long as the count took,
 /// so that a router's stream of updates costs at most about 5% of a core.
 const RECOUNT_PAUSE: u32 = 20;
+/// For a count during which the process was stopped or starved.
+const LONGEST_RECOUNT_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Default)]
 struct Outdated {
@@ -291,7 +293,7 @@ impl Follower {
             (fib, self.routes_due) = (Fib::dump_overfull(&mut self.dumps)?, Some(self.next_count));
         } else {
             (fib, self.routes_due) = Fib::dump(&mut self.dumps)?;
-            self.next_count = start + start.elapsed() * RECOUNT_PAUSE;
+            self.next_count = start + LONGEST_RECOUNT_PAUSE.min(start.elapsed() * RECOUNT_PAUSE);
         }
         // Of routes that we do not keep, any may have changed.
         self.changes.routes |= fib.overfull;
