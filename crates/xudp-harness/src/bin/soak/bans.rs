@@ -38,6 +38,7 @@ pub enum Direction {
 pub struct Stranger {
     pub socket: UdpSocket,
     pub address: SocketAddr,
+    end: End,
 }
 
 impl Stranger {
@@ -46,7 +47,18 @@ impl Stranger {
         end.ip(format!("address replace {}/32 dev lo", address.ip()))?;
         let socket = end.run(|| UdpSocket::bind(address))?;
         socket.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self { socket, address })
+        Ok(Self {
+            socket,
+            address,
+            end: end.clone(),
+        })
+    }
+
+    /// A socket on its host that no policy bans.
+    pub fn neighbour(&self) -> Result<UdpSocket> {
+        let socket = self.end.run(|| UdpSocket::bind((self.end.v4, 0)))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        Ok(socket)
     }
 
     /// Waits for so many datagrams.
@@ -79,6 +91,9 @@ pub trait Subject {
     /// reach the stranger. One that gets in must fail the soak, or bring one out.
     fn provoke(&self, direction: Direction, stranger: &Stranger) -> Result<usize>;
 
+    /// Waits until the provocations have met the policy, by sending allowed datagrams after them.
+    fn drain(&self, stranger: &Stranger) -> Result<()>;
+
     /// The kernel has counted the last provocation among the sockets' drops.
     fn excuse_drops(&self) {}
 }
@@ -109,7 +124,7 @@ impl Mechanism {
                 sleep(Duration::from_millis(10));
             }
             // None may still be on its way when the policy goes.
-            sleep(Duration::from_millis(100));
+            subject.drain(stranger)?;
             stranger.hears_nothing()
         })
         .with_context(|| format!("{self:?} on the way {direction:?}"))

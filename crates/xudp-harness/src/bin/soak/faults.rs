@@ -137,7 +137,7 @@ impl Fault {
             Self::SharedPort => share_port(host, other)?,
             Self::Takeover => {
                 sleep(lasting);
-                let ending = dice.pick(&[Guest::end, Guest::kill]);
+                let ending = [Guest::end, Guest::kill][dice.below(2)];
                 stage.holder.map_or(Ok(()), ending)?;
             }
             Self::Failover => stage.wiring.fail_over(|| sleep(lasting))?,

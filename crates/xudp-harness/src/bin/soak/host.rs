@@ -6,9 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result};
 use xudp::{FrameCounts, Interface, Mode, UdpSocket, Wait};
 use xudp_cli::link::wildcard_for;
-use xudp_testbed::{Cgroup, End};
+use xudp_testbed::{Cgroup, End, PATIENCE};
 
 use crate::bans::{BANNED, Direction, Stranger, Subject};
+use crate::receive;
 use crate::station::{Station, Style};
 use crate::wiring::QUEUES;
 
@@ -141,6 +142,18 @@ impl Subject for Host {
             }
         }
         Ok(self.ipv4_stations().count())
+    }
+
+    /// With so many flows, one is behind the provocations on each queue.
+    fn drain(&self, stranger: &Stranger) -> Result<()> {
+        let sink = self
+            .end
+            .run(|| std::net::UdpSocket::bind((self.end.v4, 0)))?;
+        sink.set_read_timeout(Some(PATIENCE))?;
+        (0..40).try_for_each(|_| {
+            stranger.neighbour()?.send_to(b"last", sink.local_addr()?)?;
+            Ok(receive(&sink, &mut []).map(drop)?)
+        })
     }
 
     fn excuse_drops(&self) {

@@ -105,4 +105,10 @@ impl Subject for Preloaded {
         stranger.socket.send_to(BANNED, self.address)?;
         Ok(1)
     }
+
+    fn drain(&self, stranger: &Stranger) -> Result<()> {
+        let socket = stranger.neighbour()?;
+        socket.send_to(b"last", self.address)?;
+        Ok(receive(&socket, &mut []).map(drop)?)
+    }
 }

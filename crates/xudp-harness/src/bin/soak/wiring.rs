@@ -29,6 +29,10 @@ pub struct Wiring {
 impl Kind {
     /// Those that this kernel has.
     pub fn available() -> Result<Vec<Self>> {
+        // The emulator cannot keep up with the control threads of more.
+        if xudp_testbed::in_lab() {
+            return Ok(vec![Self::Bond]);
+        }
         match Namespace::new()?.ip(format!("link add {BOND} type bond")) {
             Err(error) if error.to_string().contains("Unknown device type") => {
                 println!("NO FAILOVERS: this kernel has no bonds; the lab's has");
