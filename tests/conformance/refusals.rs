@@ -143,7 +143,9 @@ fn the_reverse_path_filter_is_obeyed_as_it_changes() {
         socket.comes_to_ignore(&unrouted);
         socket.comes_to_receive(&misrouted, ReceivedFast);
 
+        // One change at a time: between two, a datagram may be refused and the next one pass.
         filter("all", 0);
+        socket.comes_to_receive(&unrouted, ReceivedFast);
         filter(&run.a.interface, 1);
         socket.comes_to_ignore(&misrouted);
         socket.comes_to_ignore(&unrouted);
