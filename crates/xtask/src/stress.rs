@@ -11,8 +11,9 @@ use crate::{cargo, packages};
 
 /// The packages whose tests reach the unsafe code. The preloaded library's cannot be among them: it
 /// has an allocator of its own, and its programs have no sanitiser.
-const SANITISED: [&str; 7] = [
+const SANITISED: [&str; 8] = [
     "xudp",
+    "xudp-echo",
     "xudp-host",
     "xudp-progs",
     "xudp-timing",
@@ -47,8 +48,8 @@ pub fn asan(arguments: &[OsString]) -> Result<()> {
         // Naming the target keeps the flag away from build scripts.
         command.args(["test", "--no-fail-fast", "--target", host.trim()]);
         command.args(SANITISED.map(|name| format!("--package={name}")));
-        command.args(["--all-features", "--tests"]);
-        command.env("RUSTFLAGS", "-Zsanitizer=address");
+        command.arg("--all-features");
+        command.envs(["RUSTFLAGS", "RUSTDOCFLAGS"].map(|name| (name, "-Zsanitizer=address")));
         // Interfaces stay open until the exit by design, and some tests forget things.
         command.env("ASAN_OPTIONS", "detect_leaks=0");
         command
