@@ -140,8 +140,20 @@ pub fn load(
     descriptor("loading a BPF program", fd)
 }
 
-/// Attaches a new program, until the descriptor is closed.
-pub fn attach(place: Place<'_>, conduct: Conduct) -> io::Result<OwnedFd> {
+/// A program's place on its hook, which dropping ends.
+#[derive(Debug)]
+pub struct Attached(OwnedFd);
+
+impl Drop for Attached {
+    /// Closing is not enough while a child between fork and exec shares the descriptor.
+    fn drop(&mut self) {
+        // SAFETY: the call takes no pointer. A link of a kind that refuses goes with its descriptor.
+        unsafe { sys::bpf_link_detach(self.0.as_raw_fd()) };
+    }
+}
+
+/// Attaches a new program.
+pub fn attach(place: Place<'_>, conduct: Conduct) -> io::Result<Attached> {
     let mut options = sys::bpf_link_create_opts {
         sz: size_of::<sys::bpf_link_create_opts>() as _,
         ..Default::default()
@@ -186,7 +198,7 @@ pub fn attach(place: Place<'_>, conduct: Conduct) -> io::Result<OwnedFd> {
     let target = file.as_ref().map_or(index, AsRawFd::as_raw_fd);
     // SAFETY: `options` states its own size and holds no pointer.
     let link = unsafe { sys::bpf_link_create(program.as_raw_fd(), target, hook, &options) };
-    descriptor("attaching a BPF program", link)
+    descriptor("attaching a BPF program", link).map(Attached)
 }
 
 fn cgroup_program_type(hook: sys::bpf_attach_type) -> sys::bpf_prog_type {

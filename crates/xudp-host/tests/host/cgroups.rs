@@ -1,11 +1,11 @@
 use std::fs;
 use std::net::UdpSocket;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::sched::{CloneFlags, unshare};
 use xudp_host::{Direction, Host, Policy};
-use xudp_testbed::bpf::{Conduct, Place, attach, sys};
+use xudp_testbed::bpf::{Attached, Conduct, Place, attach, sys};
 use xudp_testbed::{Cgroup, Namespace, require_privileges};
 
 use crate::support::{powerless, with_empty, with_three_capabilities};
@@ -18,11 +18,11 @@ fn inside(work: impl FnOnce(&Cgroup) + Send) {
         .run(|| cgroup.run(|| work(&cgroup)));
 }
 
-fn program(cgroup: &Cgroup, hook: sys::bpf_attach_type) -> OwnedFd {
+fn program(cgroup: &Cgroup, hook: sys::bpf_attach_type) -> Attached {
     attach(Place::Cgroup(cgroup, hook), Conduct::Returns(1)).unwrap()
 }
 
-fn egress_program(cgroup: &Cgroup) -> OwnedFd {
+fn egress_program(cgroup: &Cgroup) -> Attached {
     program(cgroup, sys::BPF_CGROUP_INET_EGRESS)
 }
 
