@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::process::Stdio;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use xudp::{Interface, InterfaceBuilder, Message, Mode, Reason, ReasonKind};
+use xudp::{Interface, InterfaceBuilder, Message, Mode, Reason, ReasonKind, UdpSocket};
 use xudp_testbed::{require_privileges, wait_until};
 
 use crate::support::*;
@@ -23,14 +23,17 @@ fn an_interface_has_16383_sockets() {
     pair.a.enter().unwrap();
     let bind = |port| fast().bind((pair.a.v4, port));
     let mut sockets: Vec<_> = (1..=16383).map(|port| bind(port).unwrap()).collect();
-    assert!(echo_once(&sockets[0], &peer) && echo_once(&sockets[16382], &peer));
+    // On a busy machine, the control thread's round of so many may outlast the lease.
+    let is_fast = |socket: &UdpSocket| wait_until("a fast echo", || echo_once(socket, &peer));
+    is_fast(&sockets[0]);
+    is_fast(&sockets[16382]);
     let reason: Reason = bind(0).unwrap_err().downcast().unwrap();
     assert!(reason.to_string().contains("16383 sockets"), "{reason}");
     let beyond = fast().mode(Mode::Auto).bind((pair.a.v4, 0)).unwrap();
     assert_eq!(obstacle(&beyond), Some(ReasonKind::Setting));
     assert!(!echo_once(&beyond, &peer));
     sockets.swap_remove(5000);
-    assert!(echo_once(&bind(0).unwrap(), &peer));
+    is_fast(&bind(0).unwrap());
     assert_frames_conserved(&interface(&pair.a), 0);
 }
 

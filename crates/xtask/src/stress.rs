@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::privileges::{self, Privileges};
-use crate::process::Checked;
+use crate::process::{Checked, announce};
 use crate::{cargo, packages};
 
 /// The packages whose tests reach the unsafe code. The preloaded library's cannot be among them: it
@@ -63,5 +63,7 @@ pub fn asan(arguments: &[OsString]) -> Result<()> {
     );
     privileges.lend_to(&mut tests)?;
     tests.env("XUDP_REQUIRE_PRIVILEGES", "1");
-    tests.arg("--").args(arguments).run()
+    announce("the test under `ulimit -v` is SKIPPED, as the sanitiser itself runs out of memory");
+    tests.args(["--", "--skip", "however_little_memory"]);
+    tests.args(arguments).run()
 }
