@@ -1,5 +1,6 @@
 //! `cargo xtask api`: holds the stable crates to the API of the last release, `bfed304`.
 
+use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
@@ -23,7 +24,10 @@ pub fn run(verb: &str) -> Result<()> {
     for name in STABLE {
         let listing = cargo::root().join(format!("crates/xudp-api/release/{name}.txt"));
         let json = doc.join(name).with_extension("json");
-        Command::new(&tool).arg(verb).args([listing, json]).run()?;
+        let outcome = Command::new(&tool).arg(verb).args([&listing, &json]).run();
+        // No later run may take it for its own.
+        let _ = fs::remove_file(json);
+        outcome?;
     }
     Ok(())
 }
