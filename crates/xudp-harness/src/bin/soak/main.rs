@@ -56,6 +56,8 @@ fn main() -> ExitCode {
 
 fn soak(length: Duration, seed: u64, stop: &AtomicBool) -> Result<()> {
     println!("soaking for {} s with --seed {seed}", length.as_secs());
+    // One for each stack and each of malloc's arenas would pass for growth.
+    nix::sys::prctl::set_thp_disable(true).context("declining transparent huge pages")?;
     let kinds = Kind::available()?;
     let links = kinds.iter().map(|&kind| Link::new(kind));
     let mut links = links.collect::<Result<Vec<_>>>()?;
