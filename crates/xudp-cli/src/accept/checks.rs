@@ -23,6 +23,19 @@ fn through_kernel(stats: &Stats) -> u64 {
     stats.kernel_received() + stats.kernel_sent()
 }
 
+/// Whether the kernel carried no more than the `excused` datagrams and 1% of the fast ones.
+fn is_little(kernel: u64, excused: u64, fast: u64) -> bool {
+    kernel <= excused + fast / 100
+}
+
+fn counts(fast: u64, kernel: u64) -> String {
+    format!(
+        "{} datagrams through AF_XDP, {} through the kernel",
+        count(fast),
+        count(kernel)
+    )
+}
+
 /// One condition of acceptance.
 #[derive(Clone, Debug, Serialize)]
 pub struct Check {
@@ -111,16 +124,8 @@ impl Check {
     }
 
     fn share(fast: u64, kernel: u64, excused: u64) -> Self {
-        let text = format!(
-            "{} datagrams through AF_XDP, {} through the kernel",
-            count(fast),
-            count(kernel)
-        );
-        Self::new(
-            "fast_share",
-            fast > 0 && kernel <= excused + fast / 100,
-            text,
-        )
+        let passed = fast > 0 && is_little(kernel, excused, fast);
+        Self::new("fast_share", passed, counts(fast, kernel))
     }
 
     /// A direction that the host's rules may touch has had nothing on the fast path, and little has
@@ -138,7 +143,8 @@ impl Check {
             Counter::SentFirewall,
             Counter::SentForTracking,
         ];
-        let (mut excused, mut leaked) = (for_rules.map(|one| stats.get(one)).iter().sum(), 0);
+        let mut excused: u64 = for_rules.iter().map(|&one| stats.get(one)).sum();
+        let mut leaked = 0;
         if is_filtered(InterfacePath::receive_reason) {
             excused += stats.get(Counter::ReceivedKernelOnly);
             leaked += stats.fast_received();
@@ -147,9 +153,9 @@ impl Check {
             excused += stats.get(Counter::SentKernelOnly);
             leaked += stats.fast_sent();
         }
-        let unexplained = through_kernel(stats).saturating_sub(excused);
-        let passed = leaked == 0 && unexplained <= START + fast(stats) / 100;
-        let counts = Self::mostly_fast(stats).text;
+        let (fast, kernel) = (fast(stats), through_kernel(stats));
+        let passed = leaked == 0 && is_little(kernel, START + excused, fast);
+        let counts = counts(fast, kernel);
         let text = match has_rules {
             true => format!("behind this host's rules, {path}; {counts}"),
             false => format!("this host has no rules; {counts}"),

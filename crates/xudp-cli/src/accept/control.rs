@@ -9,9 +9,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::rr::{self, Served, Socket};
-use crate::threads;
-
 const PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_LINE: u64 = 4 << 20;
 const GREETING: &str = "xudp accept 2";
@@ -41,27 +38,6 @@ pub(super) fn persist<T>(
         }
         thread::sleep(PAUSE.saturating_sub(began.elapsed()));
     }
-}
-
-/// Answers requests on another thread for as long as `wait` takes.
-pub(super) fn answer_until<T>(
-    mut socket: impl Socket,
-    cpu: Option<usize>,
-    wait: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let answer = |over: &AtomicBool| {
-        let serve = || {
-            Ok(rr::serve(
-                &mut socket,
-                None,
-                PAUSE,
-                over,
-                &Served::default(),
-            )?)
-        };
-        threads::pinned(cpu, serve)
-    };
-    threads::alongside(answer, wait)
 }
 
 impl<'a> Control<'a> {
@@ -121,8 +97,13 @@ impl<'a> Control<'a> {
         serde_json::from_slice(&line).context("the other end is not `xudp accept`")
     }
 
-    /// Waits until the other host has come here too, and swaps a flag with it.
-    pub fn meet(&mut self, flag: bool, patience: Duration) -> Result<bool> {
+    /// Waits until the other host has come here too.
+    pub fn meet(&mut self, patience: Duration) -> Result<()> {
+        self.swap(true, patience).map(drop)
+    }
+
+    /// Gives the other host our flag, and waits for its own.
+    pub fn swap(&mut self, flag: bool, patience: Duration) -> Result<bool> {
         ensure!(!self.stop.load(Relaxed), "a signal came");
         self.send(&flag.into())?;
         let theirs = self.receive(patience)?.as_bool();

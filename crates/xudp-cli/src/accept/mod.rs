@@ -20,7 +20,7 @@ use xudp_host::{Host, Link};
 
 pub use checks::Check;
 use checks::TRIAL_SIZE;
-use control::{Control, answer_until};
+use control::Control;
 pub use preloaded::plain;
 use trials::Trials;
 
@@ -222,7 +222,7 @@ impl Run<'_> {
         };
         part.add(trials.wildcard(self.steering && self.address.is_ipv4())?);
         part.add(trials.firewall(end.has_rules)?);
-        let other_lacks_it = trials.control.meet(self.variables.is_none(), patience)?;
+        let other_lacks_it = trials.control.swap(self.variables.is_none(), patience)?;
         let Some(variables) = self.variables.as_ref().filter(|_| !other_lacks_it) else {
             console::note("`xudp run` is NOT checked, as a host's build lacks it");
             return Ok(());
@@ -257,7 +257,7 @@ impl Run<'_> {
         let phase = phase.min(Duration::from_secs(1 << 30));
 
         // One after the other, so that the sink's threads do not read the requests' queue.
-        answer_until(socket.try_clone()?, self.cpu, || {
+        rr::serve_during(socket.try_clone()?, self.cpu, || {
             control.expect("floods", phase)
         })?;
         let overflow = || sink.socket().stats().get(Counter::ReceivedQueueFull);
@@ -300,9 +300,7 @@ impl Run<'_> {
         };
         for size in RR_SIZES.map(|size| size.min(end.link.mtu.saturating_sub(48).max(1) as usize)) {
             let (mut socket, plan) = (connect(self.address)?, plan(size));
-            let outcome = threads::pinned(self.cpu, || {
-                rr::run(&mut socket, &plan, self.stop, &AtomicU64::new(0))
-            })?;
+            let outcome = rr::run_pinned(&mut socket, &plan, self.cpu, self.stop)?;
             part.add(Check::round_trips(&outcome, size));
             results.push(outcome.to_json(&plan));
             stats.push(socket.stats());

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use xudp::Transport;
 
 use super::checks::Check;
-use super::control::{answer_until, persist};
+use super::control::persist;
 use crate::console;
 use crate::rr::{self, Plan, Socket};
 
@@ -75,7 +75,7 @@ pub fn plain(orders: &str, stop: &AtomicBool) -> Result<()> {
     console::print(READY)?;
     let gets_a_line = || Ok(io::stdin().read_line(&mut String::new())? > 0);
     let Some(requests) = client else {
-        return answer_until(socket, None, gets_a_line).map(drop);
+        return rr::serve_during(socket, None, gets_a_line).map(drop);
     };
     if !gets_a_line()? {
         return Ok(());

@@ -2,7 +2,7 @@
 //! under `xudp run`.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,11 +10,10 @@ use xudp::operator::{self, Choice};
 use xudp::{Builder, Firewall, Mode, Path, Stats, Transport};
 
 use super::checks::Check;
-use super::control::{Control, answer_until};
+use super::control::Control;
 use super::preloaded::{Orders, Preloaded};
 use crate::link::{self, wildcard_for};
 use crate::rr::{self, Outcome, Plan, Wildcard};
-use crate::threads;
 
 /// Both hosts go through the same calls.
 pub(super) struct Trials<'a, 'b> {
@@ -78,7 +77,7 @@ impl Trials<'_, '_> {
         let program = Preloaded::start(self.local.1, &variables, &orders, self.patience, self.stop);
         // Either attach may drop the link. Only the second meeting is sure to cross it afterwards.
         for _ in 0..2 {
-            self.control.meet(true, self.patience)?;
+            self.control.meet(self.patience)?;
         }
         if self.plan.is_none() {
             self.control.expect("done", self.patience)?;
@@ -103,15 +102,14 @@ impl Trials<'_, '_> {
             Some(_) => link::connect(builder, self.scoped(ip, 0), self.server)?,
             None => builder.bind(self.scoped(ip, self.server.port()))?,
         };
-        self.control.meet(true, self.patience)?;
+        self.control.meet(self.patience)?;
         let mut outcome = None;
         if let Some(plan) = &self.plan {
-            let run = || rr::run(&mut socket, plan, self.stop, &AtomicU64::new(0));
-            outcome = Some(threads::pinned(self.cpu, run));
+            outcome = Some(rr::run_pinned(&mut socket, plan, self.cpu, self.stop));
             self.control.send(&"done".into())?;
         } else {
             let done = || self.control.expect("done", self.patience);
-            answer_until(Wildcard(socket.try_clone()?), self.cpu, done)?;
+            rr::serve_during(Wildcard(socket.try_clone()?), self.cpu, done)?;
         }
         Ok(Exchange {
             path: socket.path(),

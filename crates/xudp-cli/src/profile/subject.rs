@@ -1,11 +1,11 @@
 //! One path under test, and one round on it.
 
+use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
-use std::{io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use socket2::SockRef;
 use xudp::Builder;
 use xudp_timing::{Clock, Ticks};
@@ -124,18 +124,11 @@ impl Subject {
                 ends.client.take(),
                 Some(ends.server.take()),
             ),
-            Self::Client(client) => {
-                let ask = || {
-                    xudp_testbed::pin_to_cpu(cpus.client)?;
-                    rr::run(&mut **client, &plan, stop, &AtomicU64::new(0))
-                };
-                let outcome = thread::scope(|scope| scope.spawn(ask).join());
-                (
-                    outcome.ok().context("the client's thread failed")??,
-                    client.take(),
-                    None,
-                )
-            }
+            Self::Client(client) => (
+                rr::run_pinned(&mut **client, &plan, Some(cpus.client), stop)?,
+                client.take(),
+                None,
+            ),
         };
         let bridge = Bridge([before, clock.now_with_monotonic()]);
         // After a late or foreign datagram it is unknown which reply belongs to which request.

@@ -10,6 +10,7 @@ use xudp_timing::{Clock, Ticks};
 
 use super::ledger::{Ledger, Reply};
 use super::{Outcome, Pace, Plan, Socket};
+use crate::threads;
 
 /// How soon a waiting client notices a deadline or Ctrl-C.
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
@@ -46,6 +47,16 @@ pub fn run<S: Socket>(
         client.phase(plan.warmup, u64::MAX)?;
     }
     client.phase(plan.duration, plan.count)
+}
+
+/// The same on a thread of its own, pinned to `cpu`, for a caller that shows no progress.
+pub(crate) fn run_pinned(
+    socket: &mut impl Socket,
+    plan: &Plan,
+    cpu: Option<usize>,
+    stop: &AtomicBool,
+) -> Result<Outcome> {
+    threads::pinned(cpu, || run(socket, plan, stop, &AtomicU64::new(0)))
 }
 
 struct Client<'a, S> {

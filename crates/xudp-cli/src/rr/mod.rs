@@ -16,9 +16,11 @@ mod socket;
 mod tests;
 
 pub use client::run;
+pub(crate) use client::run_pinned;
 pub use contender::{Contender, Ends, Evidence};
 pub use demo::{Comparison, Demo};
 pub use outcome::Outcome;
 pub use plan::{MAX_PAYLOAD, Pace, Plan};
+pub(crate) use server::serve_during;
 pub use server::{Served, serve};
 pub use socket::{Socket, Spinning, Wildcard, unless_idle};

@@ -5,6 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Socket;
+use crate::threads;
+
+/// How soon [`serve_during`] notices that the time is over.
+const WAIT: Duration = Duration::from_millis(100);
 
 /// What a server has done so far. Other threads may read it while it runs.
 #[derive(Debug, Default)]
@@ -69,6 +73,19 @@ pub fn serve<S: Socket>(
         }
     }
     Ok(())
+}
+
+/// Echoes requests on a thread of its own, pinned to `cpu`, for as long as `wait` takes.
+pub(crate) fn serve_during<T>(
+    mut socket: impl Socket,
+    cpu: Option<usize>,
+    wait: impl FnOnce() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let served = &Served::default();
+    let echo = |over: &AtomicBool| {
+        threads::pinned(cpu, || Ok(serve(&mut socket, None, WAIT, over, served)?))
+    };
+    threads::alongside(echo, wait)
 }
 
 /// sockperf's header is big-endian: a sequence number (8 bytes), flags (2), the whole length (4).
