@@ -39,8 +39,6 @@ pub(crate) struct Engine {
     pub twin: Arc<Twin>,
     /// That of the calls on the socket itself, and not on a handle.
     pub scope: Scope,
-    /// Why the socket can never be fast, if so.
-    never_fast: Reason,
     /// Keeps an option's way to the twin and then to the fast path in one piece.
     configuring: Mutex<()>,
     /// The newest counters that a stats handle has seen, and in the end the final ones. It has no
@@ -77,20 +75,17 @@ impl Engine {
         let fast = (settings.mode != Mode::Kernel).then(|| FastPath::open(&twin, settings));
         #[cfg(not(xdp))]
         let fast = (settings.mode != Mode::Kernel).then(|| Err::<(), _>(Reason::not_built()));
-        let never_fast = match &fast {
-            Some(Err(reason)) if settings.mode.insists() => return Err(reason.clone().into()),
-            Some(Err(reason)) => reason.clone(),
-            _ => Reason::requested(),
-        };
-        if matches!(fast, Some(Err(_))) {
-            twin.fallback.for_good.get_or_init(|| never_fast.clone());
+        if let Some(Err(reason)) = &fast {
+            if settings.mode.insists() {
+                return Err(reason.clone().into());
+            }
+            twin.fallback.for_good.get_or_init(|| reason.clone());
         }
         Ok(Self {
             #[cfg(xdp)]
             fast: fast.and_then(Result::ok),
             twin,
             scope: Scope::whole_socket(),
-            never_fast,
             configuring: Mutex::new(()),
             last_stats: OnceLock::new(),
         })
@@ -116,7 +111,8 @@ impl Engine {
         if let Some(fast) = &self.fast {
             return fast.path();
         }
-        Path::kernel(self.never_fast.clone())
+        let obstacle = self.twin.fallback.for_good.get().cloned();
+        Path::kernel(obstacle.unwrap_or_else(Reason::requested))
     }
 
     pub fn stats(&self) -> Stats {

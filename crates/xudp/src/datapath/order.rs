@@ -211,7 +211,7 @@ impl<'a> Resumption<'a> {
         };
         // Most of it first, so that the rings fill for as short a time as can be.
         if !events.is_empty() {
-            without_keeping_scratch(|| this.empty_twin());
+            this.empty_twin();
         }
         if !this.is_diverted_anew() {
             queues.iter().for_each(|own| own.end_diversion());
@@ -235,8 +235,13 @@ impl<'a> Resumption<'a> {
                 .any(|own| own.is_ahead_of_twin())
     }
 
-    /// Stashes up to a receive buffer's worth, which is all that the twin can have held at the start.
+    /// Any thread may come here, also one that never reads a batch again.
     fn empty_twin(&mut self) {
+        without_keeping_scratch(|| self.stash_from_twin());
+    }
+
+    /// Stashes up to a receive buffer's worth, which is all that the twin can have held at the start.
+    fn stash_from_twin(&mut self) {
         let (socket, snapshot) = (self.socket, self.socket.routing.host.snapshot());
         let (mut batch, mut counters, mut bytes) = (Vec::new(), Vec::new(), 0);
         while bytes <= socket.receive_buffer.load(Relaxed)
@@ -281,7 +286,7 @@ impl<'a> Resumption<'a> {
 
 impl Drop for Resumption<'_> {
     fn drop(&mut self) {
-        without_keeping_scratch(|| self.empty_twin());
+        self.empty_twin();
         self.socket.stash.publish(&self.stash);
         self.socket.sleepers.wake_all();
     }
