@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::net::UdpSocket;
 
 use serde_json::Value;
-use xudp_testbed::{Namespace, Pair, require_privileges, require_tool};
+use xudp_testbed::{Namespace, PATIENCE, Pair, require_privileges, require_tool, wait_until};
 
 use crate::rig::{Ended, Process, command, scratch};
 
@@ -81,15 +82,12 @@ fn sockperf_plays_ping_pong() {
     let server = start(&pair.a, FAST, "sockperf", "server -i 192.0.2.1 -p 9000")
         .listening(&pair.a, 'u', 9000);
     // The client's time runs from its bind, so the server's must have ended. This is a ping of sockperf's.
-    let probe = pair
-        .b
-        .run(|| std::net::UdpSocket::bind("192.0.2.2:0"))
-        .unwrap();
+    let probe = pair.b.run(|| UdpSocket::bind("192.0.2.2:0")).unwrap();
     probe
         .set_read_timeout(Some(std::time::Duration::from_millis(200)))
         .unwrap();
     let ping = [0, 0, 0, 0, 0, 0, 0, 1, 0, 3, 0, 0, 0, 14];
-    xudp_testbed::wait_until("the server to answer", || {
+    wait_until("the server to answer", || {
         probe.send_to(&ping, "192.0.2.1:9000").unwrap();
         probe.recv(&mut [0; 64]).is_ok()
     });
@@ -230,10 +228,8 @@ fn nsd_answers_through_the_kernel_and_the_summary_says_why() {
     );
 }
 
-#[test]
-fn python_serves_with_asyncio() {
-    require_privileges!();
-    require_tool!("/usr/bin/python3");
+/// An asyncio server that answers in capitals, and a kernel socket to ask it with.
+fn python(pair: &Pair) -> (Process, UdpSocket) {
     const SERVER: &str = r#"
 import asyncio, signal
 class Upper(asyncio.DatagramProtocol):
@@ -249,18 +245,16 @@ async def main():
     print("ended")
 asyncio.run(main())
 "#;
-    let pair = Pair::new().unwrap();
     let mut python = command(&pair.a, FAST, "/usr/bin/python3");
     python.args(["-c", SERVER]);
     let server = Process::start(python, "").listening(&pair.a, 'u', 9000);
-    let client = pair
-        .b
-        .run(|| std::net::UdpSocket::bind("192.0.2.2:0"))
-        .unwrap();
-    client
-        .set_read_timeout(Some(xudp_testbed::PATIENCE))
-        .unwrap();
-    for number in 0..QUERIES {
+    let client = pair.b.run(|| UdpSocket::bind("192.0.2.2:0")).unwrap();
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    (server, client)
+}
+
+fn ask_python(client: &UdpSocket, queries: u64) {
+    for number in 0..queries {
         let mut reply = [0; 64];
         client
             .send_to(format!("line {number}").as_bytes(), "192.0.2.1:9000")
@@ -276,12 +270,50 @@ asyncio.run(main())
             .unwrap();
         assert_eq!(reply[..len], *format!("LINE {number}").as_bytes());
     }
+}
+
+#[test]
+fn python_serves_with_asyncio() {
+    require_privileges!();
+    require_tool!("/usr/bin/python3");
+    let pair = Pair::new().unwrap();
+    let (server, client) = python(&pair);
+    ask_python(&client, QUERIES);
     let server = server.terminate();
     assert_eq!(
         (server.status.code(), &*server.output),
         (Some(0), "ended\n")
     );
     assert_fast(&pair.a, &server, QUERIES);
+}
+
+/// Far fewer datagrams follow the rule than came before it.
+#[test]
+fn the_summary_names_a_rule_only_while_it_stands() {
+    require_privileges!();
+    require_tool!("/usr/bin/python3");
+    require_tool!("nft");
+    const RULE: &str = "table inet host { chain input { type filter hook input priority 0 ; udp dport 9000 meta mark set 7 ; } ; }";
+    for stands in [true, false] {
+        let pair = Pair::new().unwrap();
+        let (server, client) = python(&pair);
+        let through_kernel = || {
+            let received = || pair.a.udp_counters().unwrap().in_datagrams;
+            let before = received();
+            ask_python(&client, QUERIES);
+            received() - before
+        };
+        ask_python(&client, 11 * QUERIES);
+        pair.a.tool("nft", RULE).unwrap();
+        wait_until("the rule to act", || through_kernel() == QUERIES);
+        if !stands {
+            pair.a.tool("nft", "delete table inet host").unwrap();
+            wait_until("the fast path", || through_kernel() == 0);
+        }
+        let summary = server.terminate().errors;
+        assert!(summary.contains(": AF_XDP"), "{summary}");
+        assert_eq!(summary.contains("chain input"), stands, "{summary}");
+    }
 }
 
 #[test]

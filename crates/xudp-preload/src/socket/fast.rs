@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
 use socket2::SockRef;
-use xudp::{UdpSocket, interpose};
+use xudp::{InterfacePath, UdpSocket, interpose};
 
 use super::interfaces;
 use super::options::{self, Wanted};
@@ -39,8 +39,17 @@ pub struct Fast {
     pub record: Option<&'static Record>,
     calls: AtomicU64,
     calls_reported: AtomicU64,
-    reported: Mutex<[u64; 5]>,
-    is_reported_fast: AtomicBool,
+    reported: Mutex<Reported>,
+}
+
+/// What the report has of a socket.
+#[derive(Default)]
+struct Reported {
+    counts: [u64; 5],
+    /// Whether its path is fast for receives, and for sends.
+    is_fast: [bool; 2],
+    /// The datagrams that have gone the other way since that last changed.
+    contrary: u64,
 }
 
 impl Fast {
@@ -85,11 +94,10 @@ impl Fast {
             calls: Default::default(),
             calls_reported: Default::default(),
             reported: Default::default(),
-            is_reported_fast: Default::default(),
         };
         fast.read_state();
         fast.report_path();
-        lock(&fast.reported)[Count::Dropped as usize] = fast.socket.stats().dropped();
+        lock(&fast.reported).counts[Count::Dropped as usize] = fast.socket.stats().dropped();
         Ok(fast)
     }
 
@@ -163,44 +171,49 @@ impl Fast {
         profile::save(false);
     }
 
-    /// Returns whether they cast doubt on the reported path: the count of the other one has doubled.
+    /// Returns whether they cast doubt on the reported path: the datagrams against it have doubled.
     pub fn add_counts(&self) -> bool {
         let Some(record) = self.record else {
             return false;
         };
-        let mut reported = lock(&self.reported);
+        let reported = &mut *lock(&self.reported);
         let stats = self.socket.stats();
+        let [receives_fast, sends_fast] = reported.is_fast;
         let counts = [
-            (Count::FastReceived, stats.fast_received()),
-            (Count::KernelReceived, stats.kernel_received()),
-            (Count::FastSent, stats.fast_sent()),
-            (Count::KernelSent, stats.kernel_sent()),
-            (Count::Dropped, stats.dropped()),
+            (Count::FastReceived, stats.fast_received(), !receives_fast),
+            (
+                Count::KernelReceived,
+                stats.kernel_received(),
+                receives_fast,
+            ),
+            (Count::FastSent, stats.fast_sent(), !sends_fast),
+            (Count::KernelSent, stats.kernel_sent(), sends_fast),
+            (Count::Dropped, stats.dropped(), false),
         ];
-        let doubted = match self.is_reported_fast.load(Relaxed) {
-            true => [Count::KernelReceived, Count::KernelSent],
-            false => [Count::FastReceived, Count::FastSent],
-        };
-        let sum = |counts: &[u64; 5]| {
-            doubted
-                .map(|count| counts[count as usize])
-                .iter()
-                .sum::<u64>()
-        };
-        let earlier = sum(&reported);
-        for ((count, now), before) in counts.into_iter().zip(&mut *reported) {
-            record.add(count, now.saturating_sub(*before));
-            *before = now.max(*before);
+        let earlier = reported.contrary;
+        for ((count, now, is_contrary), before) in counts.into_iter().zip(&mut reported.counts) {
+            let more = now.saturating_sub(*before);
+            record.add(count, more);
+            *before += more;
+            if is_contrary {
+                reported.contrary += more;
+            }
         }
-        sum(&reported).leading_zeros() < (earlier | 7).leading_zeros()
+        reported.contrary.leading_zeros() < (earlier | 7).leading_zeros()
     }
 
-    pub fn report_path(&self) {
-        if let Some(record) = self.record {
-            let path = self.socket.path();
-            self.is_reported_fast
-                .store(path.reason().is_none(), Relaxed);
-            record.set_path(&path.to_string());
+    fn report_path(&self) {
+        let Some(record) = self.record else {
+            return;
+        };
+        let path = self.socket.path();
+        let is_fast = [InterfacePath::receive_reason, InterfacePath::send_reason].map(|reason| {
+            path.is_fast() && path.interfaces().iter().all(|part| reason(part).is_none())
+        });
+        let mut reported = lock(&self.reported);
+        if reported.is_fast != is_fast {
+            (reported.is_fast, reported.contrary) = (is_fast, 0);
         }
+        record.set_path(&path.to_string());
     }
 }
