@@ -165,6 +165,17 @@ fn kernel_has(kind: &str) -> bool {
 }
 
 #[test]
+fn a_service_address_on_a_dummy_device_uses_the_chosen_interfaces() {
+    if !kernel_has("dummy") {
+        return;
+    }
+    compare(|run| {
+        run.ip("link add service0 up type dummy");
+        crate::wildcards::serves_an_address_of(run, "service0");
+    });
+}
+
+#[test]
 fn a_vlan_device_keeps_its_own_traffic() {
     if !kernel_has("vlan") {
         return;

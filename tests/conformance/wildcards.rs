@@ -74,20 +74,23 @@ fn a_client_chooses_no_interface_by_connecting_and_sends_from_the_kernels_source
     });
 }
 
+/// Puts a service's addresses on `device`, which is not the one that its datagrams come by.
+pub fn serves_an_address_of(run: &Run, device: &str) {
+    drop(run.bind(with_port(run.ours(V4), 0)));
+    for family in [V4, V6] {
+        let service = with_port(family.far(53), PORT);
+        run.ip(format!("address add {} dev {device}", service.ip()));
+        run.wait_for_address(service.ip());
+        let socket = plain(run, service);
+        socket.receives(&run.frame(family).to(service.ip()), ReceivedFast);
+        assert_eq!(socket.sends(run.theirs(family), SentFast).from, service);
+        socket.ignores(&run.frame(family));
+    }
+}
+
 #[test]
 fn a_service_address_on_lo_uses_the_chosen_interfaces() {
-    compare(|run| {
-        drop(run.bind(with_port(run.ours(V4), 0)));
-        for family in [V4, V6] {
-            let service = with_port(family.far(53), PORT);
-            run.ip(format!("address add {} dev lo", service.ip()));
-            run.wait_for_address(service.ip());
-            let socket = plain(run, service);
-            socket.receives(&run.frame(family).to(service.ip()), ReceivedFast);
-            assert_eq!(socket.sends(run.theirs(family), SentFast).from, service);
-            socket.ignores(&run.frame(family));
-        }
-    });
+    compare(|run| serves_an_address_of(run, "lo"));
 }
 
 #[test]

@@ -61,6 +61,7 @@ pub const BOOTS: &[Boot] = &[
                     "refusals::the_markers_overtake",
                     "devices::a_vlan_device",
                     "devices::a_bond",
+                    "devices::a_service_address",
                     "framing::nor_behind_the_resident",
                     "framing::nor_with_a_hardened_jit",
                     "--include-ignored",
