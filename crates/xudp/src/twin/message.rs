@@ -1,14 +1,21 @@
 //! What a call on the twin takes and gives besides the payload.
 
 use std::cell::Cell;
+use std::io;
 use std::net::IpAddr;
+
+use memmap2::MmapMut;
 
 use crate::RecvMeta;
 
 /// Room for any datagram.
 pub(crate) const LARGEST: usize = 1 << 16;
 
-thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+thread_local! {
+    /// A mapping costs only the pages that datagrams touch, and returns them at its end. An allocator
+    /// may clear all of a block, and keep a freed one for each thread.
+    static SCRATCH: Cell<Option<MmapMut>> = const { Cell::new(None) };
+}
 
 /// For rare work, whose buffer of megabytes each thread that happens on it must not keep.
 #[cfg(xdp)]
@@ -19,15 +26,18 @@ pub(crate) fn without_keeping_scratch(work: impl FnOnce()) {
 }
 
 /// Lends `read` a buffer that holds any `count` datagrams.
-pub(crate) fn with_scratch<T>(count: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
+pub(crate) fn with_scratch<T>(
+    count: usize,
+    read: impl FnOnce(&mut [u8]) -> io::Result<T>,
+) -> io::Result<T> {
+    let len = count * LARGEST;
     // Taken out for the call, and made afresh if it is in use or the thread is ending.
-    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
-    if scratch.len() < count * LARGEST {
-        // Unlike a resize, this touches no page.
-        scratch = vec![0; count * LARGEST];
-    }
-    let outcome = read(&mut scratch[..count * LARGEST]);
-    let _ = SCRATCH.try_with(|kept| kept.set(scratch));
+    let mut scratch = match SCRATCH.try_with(Cell::take) {
+        Ok(Some(kept)) if kept.len() >= len => kept,
+        _ => MmapMut::map_anon(len)?,
+    };
+    let outcome = read(&mut scratch[..len]);
+    let _ = SCRATCH.try_with(|kept| kept.set(Some(scratch)));
     outcome
 }
 
@@ -50,7 +60,8 @@ pub(crate) struct Extras {
 #[cfg(all(test, xdp))]
 #[test]
 fn a_thread_keeps_its_own_scratch_and_not_that_of_rare_work() {
-    with_scratch(1, |_| ());
-    without_keeping_scratch(|| with_scratch(32, |buffer| assert_eq!(buffer.len(), 32 * LARGEST)));
-    assert_eq!(SCRATCH.take().len(), LARGEST);
+    let lent = |count| with_scratch(count, |buffer| Ok(buffer.len())).unwrap();
+    assert_eq!([lent(0), lent(1)], [0, LARGEST]);
+    without_keeping_scratch(|| assert_eq!(lent(32), 32 * LARGEST));
+    assert_eq!(SCRATCH.take().unwrap().len(), LARGEST);
 }

@@ -116,7 +116,7 @@ pub(crate) fn receive(
         }?;
         let copied = len.min(buffer.len());
         buffer[..copied].copy_from_slice(&whole[..copied]);
-        io::Result::Ok((len, peer))
+        Ok((len, peer))
     })?;
     (arrival.meta.len, arrival.meta.full_len) = (full_len.min(buffer.len()), full_len);
     arrival.meta.envelope.target = Target::new(Some(peer));
