@@ -84,6 +84,16 @@ fn a_bridges_name_stands_for_its_uplink() {
             "{doctor}"
         );
 
+        // The server must know the peer from its start: a busy machine may answer many requests
+        // before it hears of a new neighbour.
+        let peer = pair.b.run(|| UdpSocket::bind((pair.b.v4, 9000))).unwrap();
+        peer.set_nonblocking(true).unwrap();
+        let greeter = a.run(|| UdpSocket::bind((a.v4, 0))).unwrap();
+        wait_until("the peer's MAC address", || {
+            greeter.send_to(b"hello", (pair.b.v4, 9000)).unwrap();
+            peer.recv(&mut [0; 8]).is_ok()
+        });
+
         let server = Running::listening(a, "serve 0.0.0.0:9000");
         ask(&pair, 9000, 50);
         let stats = server.totals()["stats"].clone();
