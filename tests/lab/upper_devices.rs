@@ -34,6 +34,24 @@ fn make_bond(members: &[&End], options: &str) {
     ip(members[0], &(commands + "; link set bond7 up"));
 }
 
+/// Waits until LACP has settled for all members of both hosts' bonds. Before that, a member may
+/// carry traffic for a while and then stop again.
+fn wait_for_lacp(hosts: [&End; 2]) {
+    /// All of a port's state but the bits for defaulted and expired.
+    const SETTLED: u64 = 0x3f;
+    let is_settled = |host: &End| {
+        let shown = host.ip("-j -d link show master bond7").unwrap();
+        let links: Vec<serde_json::Value> = serde_json::from_str(&shown).unwrap();
+        links.iter().all(|link| {
+            let member = &link["linkinfo"]["info_slave_data"];
+            member["state"] == "ACTIVE"
+                && member["ad_actor_oper_port_state"] == SETTLED
+                && member["ad_partner_oper_port_state"] == SETTLED
+        })
+    };
+    wait_until("LACP to settle", || hosts.into_iter().all(is_settled));
+}
+
 /// An end's address on VLAN 7.
 fn on_vlan(end: &End) -> Ipv4Addr {
     Ipv4Addr::new(203, 0, 113, end.v4.octets()[3])
@@ -215,6 +233,7 @@ fn bonds_use_their_members_in_zero_copy_and_follow_a_failover() {
     }
     drop(sockets);
     let (socket, peer) = (bind(fast(), a, on_vlan(a)), kernel(b, on_vlan(b)));
+    wait_for_lacp([a, b]);
     comes_to_be_fast(&socket, &peer, a, best);
 
     // As on a hypervisor: a bridge over the bond, beside the VLAN and with a MAC address of its own.
@@ -270,6 +289,7 @@ fn an_aggregate_sends_each_flow_by_the_member_that_the_kernel_chooses() {
             .for_each(|end| end.stop_vlan_offloads().unwrap());
         make_bond(&ends, "mode 802.3ad lacp_rate fast");
     }
+    wait_for_lacp([a, b]);
     add_addresses(a, "bond7");
     add_vlan(a, "bond7");
     // Two networks lie behind gateways, and the VLAN's peers have MAC addresses of their own.
