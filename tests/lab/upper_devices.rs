@@ -42,6 +42,7 @@ fn wait_for_lacp(hosts: [&End; 2]) {
     let is_settled = |host: &End| {
         let shown = host.ip("-j -d link show master bond7").unwrap();
         let links: Vec<serde_json::Value> = serde_json::from_str(&shown).unwrap();
+        assert!(!links.is_empty(), "bond7 has no member");
         links.iter().all(|link| {
             let member = &link["linkinfo"]["info_slave_data"];
             member["state"] == "ACTIVE"
