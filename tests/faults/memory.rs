@@ -1,7 +1,7 @@
-//! Binding under a limit on memory.
+//! Binding and receiving under a limit on memory.
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use xudp::{Mode, ReasonKind};
+use xudp::{Counter, Mode, ReasonKind, UdpSocket};
 use xudp_testbed::{PATIENCE, require_privileges};
 
 use crate::support::*;
@@ -86,4 +86,57 @@ fn a_bind_works_however_little_memory_is_left() {
         assert!(ample.contains("AF_XDP copy"), "{ample}");
         bisect(&path_with, (least, &starved), (most, &ample));
     }
+}
+
+/// Runs `work` with too little address space left for a batch of the largest datagrams.
+fn with_little_room<T>(work: impl FnOnce() -> T) -> T {
+    let (name, resource) = LIMITS[0];
+    setrlimit(resource, bytes_in_use(name) + (1 << 20), RLIM_INFINITY).unwrap();
+    let outcome = work();
+    setrlimit(resource, RLIM_INFINITY, RLIM_INFINITY).unwrap();
+    outcome
+}
+
+fn send_serials(peer: &UdpSocket, socket: &UdpSocket, count: u8) {
+    for serial in 0..count {
+        peer.send_to(&[serial], socket.local_addr().unwrap())
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_full_queue_is_read_in_order_when_little_memory_is_left() {
+    require_privileges!();
+    if !alone(a_full_queue_is_read_in_order_when_little_memory_is_left) {
+        return;
+    }
+    let pair = veth();
+    let socket = bind_with(fast().memory(512 << 10), &pair.a, pair.a.v4);
+    let peer = kernel(&pair.b);
+    xudp::internals::hold_sorting(&socket, true);
+    send_serials(&peer, &socket, 150);
+    let read = with_little_room(|| {
+        let next = |_| socket.recv_datagram().map(|datagram| datagram.payload()[0]);
+        (0..150).map(next).collect::<Result<Vec<_>, _>>()
+    });
+    assert_eq!(read.unwrap(), Vec::from_iter(0..150));
+    let stats = socket.stats();
+    assert!(stats.get(Counter::ReceivedQueueFull) > 0, "{stats}");
+    assert!(echo_once(&socket, &peer), "{}", socket.stats());
+}
+
+#[test]
+fn a_batch_from_the_kernel_is_shorter_when_little_memory_is_left() {
+    if !alone(a_batch_from_the_kernel_is_shorter_when_little_memory_is_left) {
+        return;
+    }
+    let socket = fast().mode(Mode::Kernel).bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    send_serials(&socket, &socket, 40);
+    let mut batch = Vec::new();
+    while batch.len() < 40 {
+        with_little_room(|| socket.recv_datagrams(&mut batch, 32)).unwrap();
+    }
+    let serials = batch.iter().map(|datagram| datagram.payload()[0]);
+    assert!(serials.eq(0..40));
 }

@@ -63,7 +63,7 @@ pub fn asan(arguments: &[OsString]) -> Result<()> {
     );
     privileges.lend_to(&mut tests)?;
     tests.env("XUDP_REQUIRE_PRIVILEGES", "1");
-    announce("the test under `ulimit -v` is SKIPPED, as the sanitiser itself runs out of memory");
-    tests.args(["--", "--skip", "however_little_memory"]);
+    announce("the tests under `ulimit -v` are SKIPPED, as the sanitiser itself runs out of memory");
+    tests.args(["--", "--skip", "little_memory_is_left"]);
     tests.args(arguments).run()
 }

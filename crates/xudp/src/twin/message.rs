@@ -25,7 +25,7 @@ pub(crate) fn without_keeping_scratch(work: impl FnOnce()) {
     let _ = SCRATCH.try_with(|scratch| scratch.set(kept));
 }
 
-/// Lends `read` a buffer that holds any `count` datagrams.
+/// Lends `read` a buffer that holds any `count` datagrams, or any one if memory is short.
 pub(crate) fn with_scratch<T>(
     count: usize,
     read: impl FnOnce(&mut [u8]) -> io::Result<T>,
@@ -34,8 +34,9 @@ pub(crate) fn with_scratch<T>(
     // Taken out for the call, and made afresh if it is in use or the thread is ending.
     let mut scratch = match SCRATCH.try_with(Cell::take) {
         Ok(Some(kept)) if kept.len() >= len => kept,
-        _ => MmapMut::map_anon(len)?,
+        _ => MmapMut::map_anon(len).or_else(|_| MmapMut::map_anon(LARGEST))?,
     };
+    let len = len.min(scratch.len());
     let outcome = read(&mut scratch[..len]);
     let _ = SCRATCH.try_with(|kept| kept.set(Some(scratch)));
     outcome

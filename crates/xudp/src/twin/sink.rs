@@ -143,8 +143,8 @@ fn read_owned<const MOST: usize>(
     flags: Flags,
     accept: impl Accept,
 ) -> io::Result<()> {
-    let wanted = sink.room().min(MOST);
-    with_scratch(wanted, |scratch| {
+    with_scratch(sink.room().min(MOST), |scratch| {
+        let wanted = scratch.len() / LARGEST;
         let mut chunks = scratch.chunks_mut(LARGEST);
         let mut buffers: [_; MOST] =
             std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
