@@ -264,6 +264,8 @@ fn rules_follow_the_name_of_the_interface() {
         for command in ["IF down", "IF name wan7", "wan7 up"] {
             run.ip(format!("link set {command}"));
         }
+        // The far end drops what it sends until a kernel worker has seen its carrier return.
+        run.b.wait_until_ready().unwrap();
         socket.becomes_fast(true);
         socket.comes_to_ignore(&frame);
     });
