@@ -220,7 +220,8 @@ fn the_opt_in_takes_a_shared_group_fast_and_serves_the_whole_process() {
                 first.gets(&frame);
                 second.gets(&frame);
             }
-            first.receives(&frame(), ReceivedFast);
+            // A look at the port may have met the second while it closed, and taken it for a rival.
+            first.comes_to_receive(&frame(), ReceivedFast);
         }
     });
 }

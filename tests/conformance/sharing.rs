@@ -26,15 +26,11 @@ fn taker(run: &Run, sockets: &[Tested<'_>], frame: &Frame) -> usize {
     taker.unwrap()
 }
 
-/// A dropped kernel socket goes on receiving while another test's child is between fork and exec,
-/// so this repeats `frame` until `heir` gets it.
+/// `heir` gets the flow of a socket that was just dropped, and soon on the fast path.
 #[track_caller]
 fn inherits(run: &Run, heir: &Tested<'_>, frame: &Frame) {
-    wait_until("the socket to inherit the flow", || {
-        run.inject(frame);
-        run.settle(frame.family());
-        heir.read(100, Flags::DONTWAIT).is_ok()
-    });
+    run.inject(frame);
+    heir.gets(frame);
     wait_until("no rival to be left", || {
         heir.path().is_none_or(|path| path.reason().is_none())
     });

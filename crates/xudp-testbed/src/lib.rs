@@ -28,6 +28,7 @@
 mod background;
 pub mod bpf;
 mod cgroup;
+mod children;
 mod counters;
 mod cpu;
 mod end;
@@ -41,6 +42,7 @@ mod wait;
 
 pub use background::Background;
 pub use cgroup::Cgroup;
+pub use children::{wait_for_children, with_child};
 pub use counters::UdpCounters;
 pub use cpu::{allowed_cpus, pin_to_cpu};
 pub use end::End;

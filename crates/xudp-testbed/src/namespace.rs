@@ -12,7 +12,7 @@ use std::{io, panic};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::{UdpCounters, context, find_tool, lab, sys};
+use crate::{UdpCounters, context, find_tool, lab, sys, with_child};
 
 /// Per-interface settings as (family, name, value). A new namespace inherits some of them from the
 /// host; the others would delay addresses or add traffic that no test asked for.
@@ -167,7 +167,7 @@ impl Namespace {
         command.args(arguments.split_whitespace()).stdin(input);
         // Starting it from a thread inside spares the full fork that `Self::command` needs.
         let output = self
-            .try_run(|| command.output())
+            .try_run(|| with_child(|| command.output()))
             .map_err(|error| context(format!("starting `{name} {arguments}`"), error))?;
         if !output.status.success() {
             let message = String::from_utf8_lossy(&output.stderr);

@@ -69,7 +69,7 @@ pub fn on_xudp_alone(scenario: impl Fn(&Run) + Sync) {
     }
 }
 
-/// A port outlives its socket while another test's child is between fork and exec.
+/// A port outlives a plain socket while another test's child is between fork and exec.
 #[track_caller]
 fn once_free<T>(bind: impl Fn() -> io::Result<T>) -> T {
     let mut outcome = bind();

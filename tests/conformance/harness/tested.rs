@@ -29,6 +29,17 @@ pub struct Tested<'a> {
     link: &'a Link,
     socket: Arc<dyn Socket>,
     marker: Option<Frame>,
+    /// After `socket`, so that it is dropped later.
+    _closing: Arc<Closing>,
+}
+
+/// Makes the last drop of a socket return only when it has left its port.
+struct Closing;
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        xudp_testbed::wait_for_children();
+    }
 }
 
 fn tidy(counts: &[(Counter, u64)]) -> Counts {
@@ -44,6 +55,7 @@ impl<'a> Tested<'a> {
             link: run,
             socket,
             marker: None,
+            _closing: Arc::new(Closing),
         }
     }
 

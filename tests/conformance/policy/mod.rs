@@ -203,7 +203,7 @@ fn tc(run: &Run, arguments: &str) {
         "DROP" => vec!["bpf", "direct-action", "bytecode", &program],
         word => vec![word],
     });
-    let output = run.a.command("tc").args(words).output().unwrap();
+    let output = xudp_testbed::with_child(|| run.a.command("tc").args(words).output()).unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "tc {arguments}: {said}");
 }

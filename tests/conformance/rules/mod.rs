@@ -34,18 +34,13 @@ const STATEFUL: &str = "table inet filter {
 #[track_caller]
 fn feed(link: &Link, tool: &str, arguments: &[&str], text: &str) {
     let mut command = link.a.command(tool);
-    let mut child = command
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(text.as_bytes())
-        .unwrap();
-    assert!(child.wait().unwrap().success(), "{tool} refused:\n{text}");
+    command.args(arguments).stdin(Stdio::piped());
+    let status = xudp_testbed::with_child(|| {
+        let mut child = command.spawn()?;
+        child.stdin.take().unwrap().write_all(text.as_bytes())?;
+        child.wait()
+    });
+    assert!(status.unwrap().success(), "{tool} refused:\n{text}");
 }
 
 #[track_caller]

@@ -163,11 +163,14 @@ fn notrack_in_a_table_that_ends_with_its_process_is_not_relied_on() {
             .arg("-i")
             .stdin(Stdio::piped())
             .stdout(Stdio::null());
-        let mut owner = command.spawn().unwrap();
         let table = "table ip o { flags owner; chain pre { type filter hook prerouting priority raw; notrack; }; }";
-        writeln!(owner.stdin.as_mut().unwrap(), "{table}").unwrap();
-        wait_until("the table", || {
-            run.a.tool("nft", "list tables").unwrap().contains("ip o")
+        let mut owner = xudp_testbed::with_child(|| {
+            let mut owner = command.spawn().unwrap();
+            writeln!(owner.stdin.as_mut().unwrap(), "{table}").unwrap();
+            wait_until("the table", || {
+                run.a.tool("nft", "list tables").unwrap().contains("ip o")
+            });
+            owner
         });
         let (socket, witness) = (on_port(run, V4, PORT), on_port(run, V4, PORT + 1));
         socket.receives(&run.frame(V4), ReceivedKernelOnly);
